@@ -1,0 +1,1 @@
+"""Drafters, their checkpoint formats and the shipped weights."""

@@ -1,0 +1,1 @@
+"""An LLM server built around speculative decoding."""

@@ -1,0 +1,42 @@
+"""The `draftwood` command."""
+
+import argparse
+import importlib
+import logging
+import sys
+
+from draftwood.spec.errors import UserError
+from draftwood.verify_kernels.errors import UnsupportedError
+
+COMMANDS = {
+    "serve": "serve a model over OpenAI's API",
+    "generate": "answer one prompt",
+    "distill": "train a draft for a model",
+    "export": "write a draft for vLLM, SGLang, speculators or llama.cpp",
+    "eval": "measure a draft's acceptance, or a quantised model's quality",
+    "bench": "load-test any OpenAI-compatible server",
+    "plan": "project the replicas and cost for a target rate",
+    "dashboard": "create or update the W&B workspace",
+    "selftest": "check the kernels on this device",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="draftwood", description="An LLM server built around speculative decoding.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if argv[:1] == [name]:  # importing the others would cost seconds
+            module = importlib.import_module(f"draftwood.commands.{name}")
+            module.add_arguments(command)
+    args = parser.parse_args(argv)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("draftwood").setLevel(logging.INFO)
+    try:
+        return module.run(args) or 0
+    except (UserError, UnsupportedError, OSError) as error:
+        print(f"draftwood: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

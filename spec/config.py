@@ -1,0 +1,45 @@
+"""The engine's settings. Importing this does not import torch."""
+
+import math
+from dataclasses import dataclass
+
+from draftwood.spec.errors import UserError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CHOICES = {
+    "quantize": ("none", "int8", "int4", "fp8"),
+    "dtype": ("auto", "float32", "bfloat16", "float16"),
+    "kv_cache_dtype": ("auto", "int8", "fp8"),
+    "backend": ("auto", "cpu", "triton", "reference"),
+}
+POSITIVE = ("threads", "kv_cache_gb", "max_model_len", "max_num_seqs", "max_step_rows", "max_token_latency_ms")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    model: str = DEFAULT_MODEL  # a hub name or a folder, of a checkpoint or a peft adapter
+    draft: str = "auto"  # auto, off, lookup, or the name or folder of a draft
+    quantize: str = "none"
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+    dtype: str = "auto"  # auto is the checkpoint's
+    backend: str = "auto"
+    threads: int | None = None  # None is the cores that this process may really use
+    kv_cache_gb: float | None = None
+    kv_cache_dtype: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_step_rows: int | None = None  # the most prompt tokens in one step
+    max_token_latency_ms: float | None = None  # prompts are cut into chunks that keep a step this short
+    tree_rows: int | None = None  # a fixed tree size for each sequence, root included, in place of the controller's
+    tree_width: int = 4  # nodes expanded at each depth; 1 drafts chains
+    lookup: bool = True  # False leaves a draft model alone, to measure it
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise UserError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+        for name in (*POSITIVE, "tree_rows", "tree_width"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise UserError(f"{name} must be above 0, not {value}")
+        if (self.tree_rows or 0) > 64:
+            raise UserError(f"tree_rows must be at most 64, not {self.tree_rows}")

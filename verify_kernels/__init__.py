@@ -1,0 +1,1 @@
+"""Kernels: one interface, and a back end for each kind of device."""

@@ -1,0 +1,71 @@
+"""The rows of one forward pass, and which keys each of them sees."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+PAGE_TOKENS = 16
+MAX_TREE_ROWS = 64  # the bits of a branch
+
+
+class Rows(NamedTuple):
+    """One sequence's share of a batch.
+
+    A sequence's keys are numbered from 0, and key `i` lives in `pages[i // PAGE_TOKENS]`. A row sees every key below
+    its trunk, and key `trunk + b` for each bit `b` of its branch. The highest bit is the row's own key. So a prompt
+    token at position `p` is `(p, 1)`, and a tree node is its parent's branch plus one higher bit, which lets a tree
+    grow over several passes without being laid out again.
+    """
+
+    pages: Sequence[int]
+    trunks: Sequence[int]
+    branches: Sequence[int]
+
+    @classmethod
+    def chain(cls, pages: Sequence[int], start: int, count: int) -> "Rows":
+        return cls(pages, range(start, start + count), [1] * count)
+
+
+@dataclass
+class Batch:
+    """`Rows` of several sequences, end to end, as int64 tensors on the device."""
+
+    trunks: Tensor  # [rows]
+    branches: Tensor  # [rows], bit 63 is the sign
+    positions: Tensor  # [rows], for RoPE and the window: trunk + depth
+    slots: Tensor  # [rows], where the row's own key goes: page * PAGE_TOKENS + offset
+    row_starts: Tensor  # [sequences + 1]
+    pages: Tensor  # [sequences, most pages]
+    most_rows: int  # no sequence has more rows than this
+    most_keys: int  # no row's own key is numbered this high
+
+    @classmethod
+    def of(cls, sequences: Iterable[Rows], device: torch.device) -> "Batch":
+        trunks: list[int] = []
+        branches: list[int] = []
+        positions, slots, starts, tables = [], [], [0], []
+        most_rows = most_keys = 0
+        for rows in sequences:
+            keys = [trunk + branch.bit_length() - 1 for trunk, branch in zip(rows.trunks, rows.branches, strict=True)]
+            trunks += rows.trunks
+            branches += rows.branches
+            positions += [t + branch.bit_count() - 1 for t, branch in zip(rows.trunks, rows.branches, strict=True)]
+            slots += [slot_of(rows.pages, key) for key in keys]
+            starts.append(len(slots))
+            tables.append(rows.pages)
+            most_rows, most_keys = max(most_rows, len(keys)), max(most_keys, max(keys) + 1)
+        pages = np.zeros((len(tables), max(map(len, tables))), np.int64)
+        for padded, table in zip(pages, tables, strict=True):
+            padded[: len(table)] = table
+        columns = np.array([trunks, branches, positions, slots], np.uint64).view(np.int64)
+        arrays = (*columns, np.array(starts, np.int64), pages)
+        trunk, branch, position, slot, start, page = (torch.from_numpy(array).to(device) for array in arrays)
+        return cls(trunk, branch, position, slot, start, page, most_rows, most_keys)
+
+
+def slot_of(pages: Sequence[int], key: int) -> int:
+    return pages[key // PAGE_TOKENS] * PAGE_TOKENS + key % PAGE_TOKENS

@@ -1,0 +1,114 @@
+"""What a back end provides. `reference.py` defines the results; the other back ends are tested against it.
+
+The residual stream and logits are float32. Between two kernels, activations have the back end's own type.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from draftwood.verify_kernels.batch import Batch
+
+
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    weight: Tensor  # [width], float32, on the device
+    eps: float
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Tensor  # [positions, head_dim], float32, on the device: the cosines, then the sines
+    window: int | None = None  # trunk keys at or below `position - window` are hidden; a tree is shallower than this
+    first_key: int = 0  # keys below this were never written
+    q_norm: Norm | None = None  # over each head, before RoPE
+    k_norm: Norm | None = None
+
+
+class Draw(NamedTuple):
+    """How to pick a token. The filters apply in this order, and keep every token that ties with a kept one."""
+
+    temperature: float  # 0 takes the first of the best
+    top_k: int  # 0 keeps all
+    top_p: float
+    min_p: float
+    seed: int  # 0 to 2**64 - 1
+
+
+class Ranking(NamedTuple):
+    """The best tokens of each row, best first, and the lower id first in a tie."""
+
+    tokens: list[list[int]]
+    logits: list[list[float]]
+    log_totals: list[float]  # logsumexp of each row: a logit less this is a logprob
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        """[rows, inputs] -> [rows, outputs]. With `add_to`, adds the result to it in place and returns it."""
+
+    def replace_rows(self, rows: Sequence[int], weight: Tensor) -> None:
+        """Overwrite, in place, the weights of some outputs of an ungated layer. `weight` is [len(rows), inputs]."""
+
+
+class Attention(Protocol):
+    def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
+        """[rows, (heads + 2 kv_heads) * head_dim] -> [rows, heads * head_dim]. Stores keys and values, then attends."""
+
+    def store(self, kv: Tensor, batch: Batch) -> None:
+        """Only store keys and values, from [rows, 2 kv_heads * head_dim]."""
+
+
+class KVCache(Protocol):
+    """Pages of keys and values for several layers. Slots that were never written may hold anything."""
+
+    data: Tensor  # [layers, pages, ...]; the layout within a page is the back end's own
+
+    def attention(self, layer: int, spec: AttentionSpec) -> Attention: ...
+
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copy slots in every layer, as if one after another in the order given."""
+
+
+class Kernels(Protocol):
+    name: str
+    device: torch.device
+    dtype: torch.dtype  # of weights that are not quantised
+
+    def linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        quantize: str = "none",
+        wide: bool = False,
+    ) -> Linear:
+        """Prepare `norm(x) @ weight.T + bias` from a weight of [outputs, inputs], on any device.
+
+        A gated weight is a gate stacked on an up projection, and gives `silu(gate) * up`. A wide layer gives float32.
+        """
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def kv_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> KVCache: ...
+
+    def page_bytes(self, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> int:
+        """The size of one page of one layer."""
+
+    def draw(self, logits: Tensor, how: Draw, position: int) -> int:
+        """The token for `position`, from logits of [vocabulary]: the best after adding `noise.gumbel`."""
+
+    def rank(self, logits: Tensor, count: int) -> Ranking:
+        """The `count` best of [rows, vocabulary]."""
+
+    def synchronize(self) -> None:
+        """Wait for the device to finish its work."""
