@@ -1,0 +1,59 @@
+"""A draft's card: which model it is for, how it was made and what it measured."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from draftwood.spec.errors import UserError
+
+FORMAT_VERSION = 1
+CARD_FILE = "card.json"
+EMBEDDING = "model.embed_tokens.weight"
+
+Card = dict[str, Any]
+
+
+def fingerprint(embedding: Tensor) -> str:
+    """Tell models of one shape apart.
+
+    Only signs are hashed, so a copy in another precision keeps its fingerprint. Training flips a few of them.
+    """
+    rows = embedding[:: max(1, len(embedding) // 1024)]
+    return hashlib.sha256(np.packbits(rows.float().signbit().cpu().numpy())).hexdigest()[:16]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object")
+    return value
+
+
+def check_version(record: dict[str, Any], newest: int, path: Path) -> None:
+    version = record.get("format_version")
+    if not isinstance(version, int):
+        raise UserError(f"{path} has no format_version")
+    if version > newest:
+        raise UserError(f"{path} has format version {version}, and this draftwood reads up to {newest}: upgrade it")
+
+
+def read_card(folder: Path) -> Card:
+    """The folder's card. Other people's checkpoints have none, which gives an empty one."""
+    path = folder / CARD_FILE
+    if not path.is_file():
+        return {}
+    card = read_json(path)
+    check_version(card, FORMAT_VERSION, path)
+    return card
+
+
+def write_card(folder: Path, card: Card) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION, **card}, indent=2, ensure_ascii=False)
+    (folder / CARD_FILE).write_text(text + "\n", encoding="utf-8")
