@@ -1,0 +1,70 @@
+"""Record served requests, for `draftwood distill --prompts DIR`. Importing this does not import torch."""
+
+import json
+import logging
+import os
+import queue
+import threading
+import time
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from draftwood.spec.errors import UserError
+
+FORMAT_VERSION = 1
+BACKLOG = 1024  # requests that may wait for a slow disk; later ones go unrecorded
+RECOUNT_S = 1.0
+
+log = logging.getLogger("draftwood")
+
+
+class TrafficWriter:
+    """Appends token ids to a file of its own, until the folder's captures reach `max_bytes`.
+
+    A slow or full disk never delays or fails a request.
+    """
+
+    def __init__(self, folder: str | Path, model: str, max_bytes: int = 2**30) -> None:
+        self.folder, self.model, self.max_bytes = Path(folder).expanduser(), model, max_bytes
+        self.path = self.folder / f"traffic-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}.jsonl"
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._file = os.fdopen(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
+        except OSError as error:
+            raise UserError(f"cannot capture traffic in {folder}: {error.strerror}") from None
+        self._rows: queue.SimpleQueue[dict[str, object] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="capture", daemon=True)
+        self._thread.start()
+
+    def record(self, prompt: Sequence[int], answer: Sequence[int]) -> None:
+        if answer and self._thread.is_alive() and self._rows.qsize() < BACKLOG:
+            self._rows.put({"prompt_tokens": list(prompt), "answer_tokens": list(answer)})
+
+    def close(self) -> None:
+        """Write what is waiting."""
+        self._rows.put(None)
+        self._thread.join(timeout=5)
+
+    def _run(self) -> None:
+        try:
+            with self._file:
+                self._write_until_full()
+            if not self.path.stat().st_size:
+                self.path.unlink()
+        except OSError as error:
+            log.warning("capture stopped: cannot write %s: %s", self.path, error.strerror)
+
+    def _write_until_full(self) -> None:
+        used_bytes, counted_at = 0, -RECOUNT_S
+        while row := self._rows.get():
+            if time.monotonic() - counted_at >= RECOUNT_S:  # earlier runs and other replicas share the cap
+                used_bytes = sum(path.stat().st_size for path in self.folder.glob("traffic-*.jsonl"))
+                counted_at = time.monotonic()
+            line = json.dumps({"format_version": FORMAT_VERSION, "model": self.model, **row}, separators=(",", ":"))
+            used_bytes += len(line) + 1
+            if used_bytes > self.max_bytes:
+                log.warning("capture stopped: %s has reached its cap of %d bytes", self.folder, self.max_bytes)
+                return
+            self._file.write(line.encode() + b"\n")
+            self._file.flush()
