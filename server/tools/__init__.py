@@ -1,0 +1,9 @@
+"""Tool calls, reasoning and structured output: what a reply may look like, and how its text is taken apart."""
+
+from draftwood.server.tools.delta import CallDelta, Delta
+from draftwood.server.tools.dialect import Dialect, Reply
+from draftwood.server.tools.grammar import response_grammar
+from draftwood.server.tools.messages import template_messages
+from draftwood.server.tools.parser import ReplyParser
+
+__all__ = ["CallDelta", "Delta", "Dialect", "Reply", "ReplyParser", "response_grammar", "template_messages"]

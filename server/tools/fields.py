@@ -1,0 +1,100 @@
+"""Checks a request's `tools`, `tool_choice` and `response_format`, which arrive as plain JSON."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from draftwood.spec.errors import RequestError
+
+MAX_TOOLS = 128
+NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+Schema = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Schema
+    strict: bool
+    field: str  # where the request holds the parameters
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    tools: list[Tool]  # those that may be called
+    required: bool
+    single: bool
+    enforced: bool  # False leaves the model free, and only reads what it writes
+
+
+def read_tool_choice(tools: Any, choice: Any, parallel: bool | None) -> ToolChoice | None:
+    """None if no tool may be called."""
+    offered = _read_tools([] if tools is None else tools)
+    allowed, single = list(offered.values()), parallel is False
+    match choice:
+        case None | "auto" | "none" | "required":
+            mode = choice or "auto"
+        case {"type": "function", "function": {"name": str()}}:
+            mode, allowed, single = "required", _pick([choice], offered), True
+        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(named)}}:
+            allowed = _pick(named, offered)
+        case _:
+            raise RequestError(
+                'tool_choice must be "none", "auto", "required", {"type": "function", "function": {"name": ...}} '
+                "or a list of allowed_tools with its mode",
+                "tool_choice",
+            )
+    if mode == "required" and not allowed:
+        raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
+    if mode == "none" or not allowed:
+        return None
+    enforced = mode == "required" or single or len(allowed) < len(offered) or any(tool.strict for tool in allowed)
+    return ToolChoice(allowed, mode == "required", single, enforced)
+
+
+def read_response_format(response_format: Any) -> Schema | None:
+    """The schema that the answer must follow, or None for free text."""
+    match response_format:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+        case {"type": "json_schema", "json_schema": dict(wrapper)} if wrapper.get("schema") is None:
+            return {"type": "object"}
+        case {"type": "json_schema"}:
+            raise RequestError("response_format.json_schema and its schema must be objects", "response_format")
+    raise RequestError("response_format.type must be text, json_object or json_schema", "response_format")
+
+
+def _read_tools(tools: Any) -> dict[str, Tool]:
+    if not isinstance(tools, list) or len(tools) > MAX_TOOLS:
+        raise RequestError(f"tools must be a list of at most {MAX_TOOLS}", "tools")
+    by_name: dict[str, Tool] = {}
+    for index, tool in enumerate(tools):
+        field = f"tools[{index}].function"
+        match tool:
+            case {"type": "function", "function": {"name": str(name)} as function}:
+                parameters, strict = function.get("parameters"), function.get("strict")
+            case _:
+                raise RequestError(f'tools[{index}] must have the type "function" and a function with a name', field)
+        if not re.fullmatch(r"[\w.-]{1,128}", name, re.ASCII):
+            raise RequestError(f"{field}.name must be 1 to 128 letters, digits, dots, dashes or underscores", field)
+        if name in by_name:
+            raise RequestError(f"{field}.name repeats an earlier tool's", field)
+        if not isinstance(parameters, dict | None) or not isinstance(strict, bool | None):
+            raise RequestError(f"{field}.parameters must be a JSON schema, and strict a boolean", field)
+        by_name[name] = Tool(name, parameters or NO_PARAMETERS, bool(strict), f"{field}.parameters")
+    return by_name
+
+
+def _pick(named: list[Any], offered: dict[str, Tool]) -> list[Tool]:
+    picked = {}
+    for entry in named:
+        match entry:
+            case {"function": {"name": str(name)}} if name in offered:
+                picked[name] = offered[name]
+            case _:
+                raise RequestError("tool_choice names a function that is not in tools", "tool_choice")
+    return list(picked.values())

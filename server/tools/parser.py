@@ -1,0 +1,167 @@
+"""Splits a reply into reasoning, content and tool calls while it streams.
+
+Only markers, a call's punctuation and the white space beside them are dropped. Text that starts like a call and turns
+out not to be one is content.
+"""
+
+import json
+import secrets
+import string
+from collections.abc import Collection
+
+from draftwood.server.tools.cursor import Cursor, Read
+from draftwood.server.tools.delta import CallDelta, Delta
+from draftwood.server.tools.formats import CallFormat, Thinking
+
+CALL_KEYS = ("name", "arguments", "parameters", "id", "type")
+CALL_ID_CHARS = 9  # Mistral's templates refuse any other length
+
+
+class ReplyParser:
+    def __init__(
+        self, calls: CallFormat | None = None, thinking: Thinking | None = None, names: Collection[str] = ()
+    ) -> None:
+        self._names = names
+        self._cursor = Cursor()
+        self._news = Delta()
+        self._call_count = 0
+        self._has_content = False
+        self._space = ""  # held back, because a marker may follow it
+        self._reading = self._reply(calls, thinking) if calls or thinking else None
+
+    @property
+    def called(self) -> bool:
+        return self._call_count > 0
+
+    def feed(self, text: str) -> Delta:
+        if self._reading is None:
+            return Delta(content=text)
+        self._cursor.text += text
+        next(self._reading, None)
+        news, self._news = self._news, Delta()
+        return news
+
+    def finish(self) -> Delta:
+        """Whatever was still held back."""
+        self._cursor.ended = True
+        return self.feed("")
+
+    def _reply(self, form: CallFormat | None, thinking: Thinking | None) -> Read[None]:
+        cursor = self._cursor
+        if thinking and ((yield from cursor.take(thinking.opener)) or thinking.opened):
+            yield from cursor.take_while(str.isspace)
+            yield from cursor.pass_until(thinking.closer, self._add_reasoning)
+            yield from cursor.take(thinking.closer)
+            yield from cursor.take_while(str.isspace)
+            self._space = ""
+        if form and form.bare:
+            yield from self._calls_or_content(form, marked=False)
+        while (yield from cursor.pass_until(form.opener if form else "", self._add_content)):
+            assert form
+            yield from self._calls_or_content(form, marked=True)
+        if not self.called:
+            self._news.content += self._space
+
+    def _calls_or_content(self, form: CallFormat, marked: bool) -> Read[None]:
+        """Read the calls that follow one opener."""
+        cursor = self._cursor
+        unused = cursor.at  # no call has accounted for the text from here on
+        if marked:
+            yield from cursor.take(form.opener)
+        listed = marked and (yield from cursor.take("["))
+        while (yield from self._call(form, marked)):
+            unused = cursor.at
+            if not ((yield from cursor.take(",")) or (yield from cursor.take(";"))):
+                if listed:
+                    yield from cursor.take("]")
+                yield from cursor.take(form.closer)
+                return
+        for char in cursor.text[unused : cursor.at]:
+            self._add_content(char)
+
+    def _call(self, form: CallFormat, marked: bool) -> Read[bool]:
+        cursor = self._cursor
+        if (yield from cursor.take("{")):
+            return (yield from self._call_object(marked))
+        if not form.arguments_marker:
+            return False
+        yield from cursor.take_while(str.isspace)
+        name = yield from cursor.take_while(lambda char: char.isalnum() or char in "_-.")
+        if name and (yield from cursor.take(form.id_marker)):
+            yield from cursor.take_while(str.isalnum)
+        if not name or not ((yield from cursor.take(form.arguments_marker)) or (yield from cursor.sees("{"))):
+            return False
+        self._start_call(name)
+        yield from cursor.pass_json(self._add_arguments)
+        return True
+
+    def _call_object(self, marked: bool) -> Read[bool]:
+        """Read an object's members. Arguments stream if the name came first, as it nearly always does."""
+        cursor = self._cursor
+        name, arguments, streamed = None, "null", False
+        while key := (yield from self._key()):
+            if key == "name" and name is None:
+                name = _unquote((yield from cursor.take_json()))
+                if not name or not (marked or name in self._names):
+                    return False  # with no marker, only a tool's name tells a call from an answer in JSON
+            elif key in ("arguments", "parameters") and not streamed:
+                yield from cursor.take_while(str.isspace)
+                if name and (yield from cursor.sees("{")):
+                    self._start_call(name)
+                    yield from cursor.pass_json(self._add_arguments)
+                    streamed = True
+                else:
+                    arguments = yield from cursor.take_json()
+            else:
+                yield from cursor.take_json()
+            yield from cursor.take(",")
+        closed = yield from cursor.take("}")
+        if name and closed and not streamed:
+            self._start_call(name)
+            self._add_arguments("{}" if arguments == "null" else _unquote(arguments) or arguments)
+        return streamed or bool(name and closed)
+
+    def _key(self) -> Read[str | None]:
+        cursor = self._cursor
+        start = cursor.at
+        if (yield from cursor.take('"')):
+            key = yield from cursor.take_while(str.isalpha)
+            if key in CALL_KEYS and (yield from cursor.take('"')):
+                yield from cursor.take(":")
+                return key
+        cursor.at = start
+        return None
+
+    def _add_reasoning(self, char: str) -> None:
+        self._news.reasoning += self._release(char)
+
+    def _add_content(self, char: str) -> None:
+        if self._has_content or not (self.called and char.isspace()):
+            text = self._release(char)
+            self._news.content += text
+            self._has_content |= bool(text)
+
+    def _release(self, char: str) -> str:
+        if char.isspace():
+            self._space += char
+            return ""
+        text, self._space = self._space + char, ""
+        return text
+
+    def _start_call(self, name: str) -> None:
+        call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_CHARS))
+        self._news.add_call(CallDelta(self._call_count, id=call_id, name=name))
+        self._call_count += 1
+        if not self._has_content:
+            self._space = ""
+
+    def _add_arguments(self, text: str) -> None:
+        self._news.add_call(CallDelta(self._call_count - 1, text))
+
+
+def _unquote(value: str) -> str | None:
+    """The text of a JSON string, or None for anything else."""
+    try:
+        return json.loads(value).encode().decode() if value.startswith('"') else None
+    except ValueError:  # encoding refuses half a surrogate pair, which no response could carry
+        return None

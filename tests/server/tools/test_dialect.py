@@ -1,0 +1,69 @@
+import pytest
+from transformers import AutoTokenizer
+
+from draftwood.server.tools import Dialect, formats, template_messages
+from draftwood.spec.errors import RequestError
+from tests.server.tools.families import CALLS, template, tokenizer_for, tool
+
+
+@pytest.mark.parametrize("family", CALLS)
+def test_the_format_and_its_marker_tokens_are_found_from_the_template(family):
+    tokenizer = tokenizer_for(family)
+    dialect = Dialect(tokenizer)
+    assert dialect.calls is getattr(formats, family.upper())
+    assert set(tokenizer.convert_ids_to_tokens(list(dialect.marker_tokens))) == set(dialect.calls.markers)
+
+
+def test_smollm2_is_refused_tools_because_its_template_ignores_them():
+    dialect = Dialect(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    with pytest.raises(RequestError, match="chat template ignores tools") as refusal:
+        dialect.reply("", tools=[tool("f")])
+    assert refusal.value.field == "tools"
+    for harmless in ({"tools": []}, {"tools": [tool("f")], "tool_choice": "none"}, {"tool_choice": "auto"}):
+        assert dialect.reply("", **harmless).parser().feed(" <tool_call> ").content == " <tool_call> "
+
+
+def test_a_template_with_an_unknown_format_is_refused_tools():
+    tokenizer = tokenizer_for("hermes")
+    tokenizer.chat_template = template("<tool_call><function={{ call.function.name }}></tool_call>")
+    with pytest.raises(RequestError, match="none of the Hermes, Llama 3 and Mistral formats"):
+        Dialect(tokenizer).reply("", tools=[tool("f")])
+
+
+@pytest.mark.parametrize(
+    ("fields", "blamed"),
+    [
+        ({"tools": {}}, "tools"),
+        ({"tools": [tool(f"f{index}") for index in range(129)]}, "tools"),
+        ({"tools": [{"type": "custom"}]}, "tools[0].function"),
+        ({"tools": [tool("a b")]}, "tools[0].function"),
+        ({"tools": [tool("f"), tool("f")]}, "tools[1].function"),
+        ({"tools": [tool("f", [])]}, "tools[0].function"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [tool("f")], "tool_choice": "any"}, "tool_choice"),
+        ({"tools": [tool("f")], "tool_choice": tool("g")}, "tool_choice"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
+    ],
+)
+def test_a_bad_field_is_named(fields, blamed):
+    with pytest.raises(RequestError) as refusal:
+        Dialect(tokenizer_for("hermes")).reply("", **fields)
+    assert refusal.value.field == blamed
+
+
+def test_earlier_calls_reach_the_template_as_objects_with_ids_that_mistral_accepts():
+    calls = [
+        {"id": "call_from_elsewhere", "function": {"name": "f", "arguments": '{"a": 1}'}},
+        {"id": "abcdefghi", "function": {"name": "f", "arguments": '{"a": '}},
+    ]
+    question, asked, answered = template_messages(
+        [
+            {"role": "user", "content": "Hi", "tool_calls": None},
+            {"role": "assistant", "content": None, "tool_calls": calls},
+            {"role": "tool", "content": "2", "tool_call_id": "call_from_elsewhere"},
+        ]
+    )
+    assert question == {"role": "user", "content": "Hi"} and asked["content"] == ""
+    assert [call["function"]["arguments"] for call in asked["tool_calls"]] == [{"a": 1}, '{"a": ']
+    assert [call["id"] for call in asked["tool_calls"]] == [answered["tool_call_id"], "abcdefghi"]
+    assert len(answered["tool_call_id"]) == 9

@@ -1,0 +1,168 @@
+import json
+import random
+
+import jsonschema
+import llguidance.hf
+import pytest
+from llguidance import LLMatcher
+
+from draftwood.server.tools import Dialect, response_grammar
+from draftwood.server.tools.schema import MAX_SCHEMA_OBJECTS
+from draftwood.spec.errors import RequestError
+from tests.server.tools.families import CALLS, tokenizer_for, tool
+
+WEATHER = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 6}, "unit": {"$ref": "#/$defs/unit"}},
+    "required": ["city", "unit"],
+    "additionalProperties": False,
+    "$defs": {"unit": {"enum": ["C", "F"]}},
+}
+SCHEMAS = {"weather": WEATHER, "weather_now": {"maxProperties": 0}}
+TOOLS = [tool("weather", WEATHER), tool("weather_now")]
+OSLO = {"city": "Oslo", "unit": "C"}
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+class Model:
+    """A tokenizer and its dialect, with a writer that takes any token a grammar allows."""
+
+    def __init__(self, family, markers="special", thinks=False):
+        self.family, self.tokenizer = family, tokenizer_for(family, markers, thinks)
+        self.dialect = Dialect(self.tokenizer)
+        self.vocabulary = llguidance.hf.from_tokenizer(self.tokenizer, slices=[])
+
+    def allows(self, reply, text):
+        matcher = LLMatcher(self.vocabulary, reply.grammar, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher.consume_tokens(self.tokenizer.encode(text)) and matcher.is_accepting()
+
+    def ramble(self, reply, seed):
+        matcher, rng, tokens = LLMatcher(self.vocabulary, reply.grammar), random.Random(seed), []
+        while True:
+            token = rng.choice([token for token, allowed in enumerate(matcher.compute_logit_bias()) if allowed])
+            if token == self.tokenizer.eos_token_id:
+                parser = reply.parser()
+                return parser.feed(self.tokenizer.decode(tokens)) + parser.finish()
+            assert matcher.consume_token(token), matcher.get_error()
+            tokens.append(token)
+
+    def call(self, name, arguments):
+        """As the chat template writes it."""
+        turn = {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"function": {"name": name, "arguments": arguments}}],
+        }
+        text = self.tokenizer.apply_chat_template([turn], tokenize=False)
+        return text.removeprefix("assistant: ").removesuffix("<end>")
+
+
+@pytest.fixture(scope="module", params=[(f, m) for f in CALLS for m in ("special", "added", "spelled")], ids="-".join)
+def model(request):
+    return Model(*request.param)
+
+
+def test_a_required_call_is_valid_whatever_the_model_prefers(model):
+    reply = model.dialect.reply("", tools=TOOLS, tool_choice="required")
+    answers = [model.ramble(reply, seed) for seed in range(12)]
+    assert all(answer.calls and not answer.content for answer in answers)
+    calls = [call for answer in answers for call in answer.calls]
+    assert {call.name for call in calls} == set(SCHEMAS)
+    for call in calls:
+        jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
+
+
+def test_a_named_tool_is_called_exactly_once(model):
+    reply = model.dialect.reply("", tools=TOOLS, tool_choice=tool("weather"))
+    assert model.allows(reply, model.call("weather", OSLO))
+    assert all([call.name for call in model.ramble(reply, seed).calls] == ["weather"] for seed in range(6))
+
+
+def test_strict_tools_leave_prose_free_but_not_arguments(model):
+    reply = model.dialect.reply("", tools=[tool("weather", WEATHER, strict=True)])
+    assert model.allows(reply, "It is [very] <cold>.\n")
+    assert model.allows(reply, model.call("weather", OSLO))
+    assert model.family == "llama3" or model.allows(reply, "Let me look.\n" + model.call("weather", OSLO))
+    assert not model.allows(reply, model.call("weather", OSLO | {"unit": "K"}))
+
+
+def test_parallel_calls_can_be_switched_off(model):
+    reply = model.dialect.reply("", tools=TOOLS, parallel_tool_calls=False)
+    assert model.allows(reply, model.call("weather_now", {}))
+    assert not model.allows(reply, model.call("weather_now", {}) * 2)
+
+
+def test_with_tools_and_a_response_format_the_model_may_give_either(model):
+    reply = model.dialect.reply("", tools=TOOLS, response_format=schema_format(WEATHER))
+    assert model.allows(reply, json.dumps(OSLO))
+    assert model.allows(reply, model.call("weather", OSLO))
+    assert not model.allows(reply, "Cold.")
+
+
+def test_allowed_tools_rule_out_the_others(model):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tool("weather_now")]}}
+    reply = model.dialect.reply("", tools=TOOLS, tool_choice=choice)
+    assert model.allows(reply, model.call("weather_now", {}))
+    assert not model.allows(reply, model.call("weather", OSLO))
+
+
+@pytest.mark.parametrize("markers", ["special", "added", "spelled"])
+def test_a_model_may_reason_before_its_json_unless_the_prompt_has_closed_the_reasoning(markers):
+    model = Model("hermes", markers, thinks=True)
+    free, opened, closed = (
+        model.dialect.reply(prompt, response_format={"type": "json_object"})
+        for prompt in ("Hi", "Hi<think>\n", "Hi<think>\n\n</think>\n\n")
+    )
+    assert model.allows(free, "<think>\nso {\n</think>\n\n{}") and model.allows(free, "{}")
+    assert model.allows(opened, "so\n</think>\n\n{}") and not model.allows(opened, "so\n</think>\n\nno")
+    assert model.allows(closed, "{}") and not model.allows(closed, "<think></think>{}")
+    assert opened.parser().feed("so").reasoning == "so"
+
+
+def test_json_may_be_indented_but_not_padded_without_end():
+    model = Model("hermes")
+    reply = model.dialect.reply("", response_format={"type": "json_object"})
+    assert model.allows(reply, json.dumps({"a": [{"b": 1}]}, indent=4))
+    assert not model.allows(reply, "{" + " " * 100 + "}")
+    assert not model.allows(reply, "[]")
+
+
+def chain(links, link):
+    """References nested as deeply as their number allows."""
+    steps = {str(index): link({"$ref": f"#/$defs/{index + 1}"}) for index in range(links)}
+    return {"$ref": "#/$defs/0", "$defs": steps | {str(links): {}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "strng"}, "Invalid type"),
+        ({"$ref": "#/$defs/absent"}, "cannot be enforced"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
+        ({"description": "x" * 300_000}, "limit of 262144 bytes"),
+        (chain(3000, dict), "limit of 1000 objects"),
+        ("object", "must be objects"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_with_the_reason(schema, words):
+    with pytest.raises(RequestError, match=words) as refusal:
+        response_grammar(schema_format(schema))
+    assert refusal.value.field == "response_format" and "\n" not in str(refusal.value)
+
+
+def test_the_deepest_schemas_within_the_limit_compile():
+    assert response_grammar(schema_format(chain(MAX_SCHEMA_OBJECTS - 3, dict)))
+    assert response_grammar(schema_format(chain(MAX_SCHEMA_OBJECTS // 2 - 2, lambda ref: {"items": ref})))
+
+
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced():
+    dialect, parameters = Model("hermes").dialect, {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    assert dialect.reply("", tools=[tool("f", parameters)], tool_choice="required").grammar
+    with pytest.raises(RequestError, match="uniqueItems") as refusal:
+        dialect.reply("", tools=[tool("e"), tool("f", parameters, strict=True)])
+    assert refusal.value.field == "tools[1].function.parameters"
