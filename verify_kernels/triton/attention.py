@@ -1,0 +1,175 @@
+"""Tree attention over paged keys and values.
+
+A tile holds a few rows of one sequence with all the query heads of one KV head, so a key is read once for the lot.
+When there are too few tiles to fill the card, the trunk is split between programs and a second launch joins them.
+The grid depends on shapes alone, so a CUDA graph can replay it for any tree and context.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch
+from draftwood.verify_kernels.interface import AttentionSpec
+from draftwood.verify_kernels.triton.card import Card
+from draftwood.verify_kernels.triton.fp8 import from_fp8
+from draftwood.verify_kernels.triton.rope import rotate_and_store
+
+PAGE, BITS = tl.constexpr(PAGE_TOKENS), tl.constexpr(MAX_TREE_ROWS)
+FAR = tl.constexpr(1 << 30)  # beyond every key
+MOST_SPLITS = 32
+
+
+@triton.jit
+def _absorb(
+    q: tl.tensor, state: tl.tuple, head: tl.tuple, key: tl.tensor, read: tl.tensor, seen: tl.tensor,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOT: tl.constexpr, FP8: tl.constexpr, NATIVE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """One step of online softmax, in base 2. Only keys that some row sees are `read`: the others may hold NaN."""
+    top, total, mixed = state
+    cache, scales, pages = head
+    slot = tl.load(pages + key // PAGE, read, 0) * PAGE + key % PAGE
+    d = tl.arange(0, q.shape[1])[None, :]
+    at, live = cache + slot[:, None] * SLOT + d, read[:, None] & (d < DIM)
+    k, v = tl.load(at, live, 0), tl.load(at + KV_HEADS * DIM, live, 0)
+    if FP8:
+        k, v = from_fp8(k, q.dtype, NATIVE), from_fp8(v, q.dtype, NATIVE)
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (1.4426950408889634 / DIM**0.5)
+    if FP8:
+        scores *= tl.load(scales + slot * (SLOT // 4), read, 0.0)[None, :]
+        v = (v * tl.load(scales + slot * (SLOT // 4) + KV_HEADS, read, 0.0)[:, None]).to(q.dtype)
+    scores = tl.where(seen, scores, float("-inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+    mixed = tl.dot(weights.to(q.dtype), v, mixed * kept[:, None], input_precision="ieee")
+    return new_top, total * kept + tl.sum(weights, 1), mixed
+
+
+@triton.jit(
+    do_not_specialize=["sequences", "most_pages", "window", "first_key"],
+    do_not_specialize_on_alignment=["trunks", "branches", "positions", "row_starts", "pages"],
+)
+def _attend(
+    queries: tl.tensor, cache: tl.tensor, scales: tl.tensor, out: tl.tensor, parts: tl.tensor, log_totals: tl.tensor,
+    trunks: tl.tensor, branches: tl.tensor, positions: tl.tensor, row_starts: tl.tensor, pages: tl.tensor,
+    sequences: tl.tensor, most_pages: tl.tensor, window: tl.tensor, first_key: tl.tensor,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOT: tl.constexpr, NATIVE: tl.constexpr,
+    LANES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    ROWS: tl.constexpr = LANES // GROUP
+    FP8: tl.constexpr = scales is not None
+    tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+
+    # Sequence s owns the tiles from row_starts[s] // ROWS + s, which is always enough of them.
+    sequence = -1
+    for first in range(0, sequences, 128):
+        s = first + tl.arange(0, 128)
+        starts = tl.load(row_starts + s, s < sequences, 0).to(tl.int32)
+        sequence += tl.sum(((s < sequences) & (starts // ROWS + s <= tile)).to(tl.int32))
+    start, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
+    start += (tile - sequence - start // ROWS) * ROWS
+    if start >= end:
+        return
+
+    lane, d = tl.arange(0, LANES), tl.arange(0, WIDTH)[None, :]
+    live = (lane < ROWS * GROUP) & (start + lane // GROUP < end)
+    row = tl.where(live, start + lane // GROUP, start)  # spare lanes repeat the first row, and store nothing
+    unit = (row * KV_HEADS + kv_head) * GROUP + lane % GROUP
+    q = tl.load(queries + unit[:, None] * DIM + d, d < DIM, 0.0)
+    trunk, branch = tl.load(trunks + row).to(tl.int32), tl.load(branches + row)[:, None]
+    oldest = tl.maximum(tl.load(positions + row).to(tl.int32) - window + 1, first_key)
+    head = (cache + kv_head * DIM, scales + kv_head if FP8 else cache, pages + sequence * most_pages)
+    state = (tl.full([LANES], -1e38, tl.float32), tl.full([LANES], 0, tl.float32), tl.full(q.shape, 0, tl.float32))
+
+    # Keys below every row's trunk need no tree mask. Each split takes its share of them.
+    low, shared = tl.min(oldest), tl.min(trunk)
+    share = (tl.maximum(shared - low, 0) + splits * KEYS - 1) // (splits * KEYS) * KEYS
+    high = tl.minimum(shared, low + (split + 1) * share)
+    for first in range(low + split * share, high, KEYS):
+        key = first + tl.arange(0, KEYS)
+        seen = (key < high)[None, :] & (key[None, :] >= oldest[:, None])
+        state = _absorb(q, state, head, key, key < high, seen, KV_HEADS, DIM, SLOT, FP8, NATIVE)
+
+    if split == splits - 1:  # its share is the shortest
+        bits = tl.arange(0, BITS)[None, :]
+        last = tl.max(tl.where((branch >> bits) & 1 != 0, trunk[:, None] + bits, 0))
+        for first in tl.range(shared, last + 1, KEYS, num_stages=1):
+            key = first + tl.arange(0, KEYS)
+            bit = key[None, :] - trunk[:, None]
+            on_branch = (bit < BITS) & ((branch >> (bit & (BITS - 1))) & 1 != 0)
+            seen = tl.where(bit < 0, key[None, :] >= oldest[:, None], on_branch)
+            read = tl.max(seen.to(tl.int32), 0) != 0
+            state = _absorb(q, state, head, key, read, seen, KV_HEADS, DIM, SLOT, FP8, NATIVE)
+
+    top, total, mixed = state
+    total = tl.maximum(total, 1e-30)  # a split may have seen no key
+    if splits == 1:
+        tl.store(out + unit[:, None] * DIM + d, mixed / total[:, None], live[:, None] & (d < DIM))
+    else:
+        part = unit * splits + split
+        tl.store(parts + part[:, None] * DIM + d, mixed / total[:, None], live[:, None] & (d < DIM))
+        tl.store(log_totals + part, top + tl.log2(total), live)
+
+
+@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["row_end"])
+def _join(
+    parts: tl.tensor, log_totals: tl.tensor, out: tl.tensor, row_end: tl.tensor, splits: tl.tensor,
+    HEADS: tl.constexpr, DIM: tl.constexpr, UNITS: tl.constexpr, SPLITS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    unit = tl.program_id(0) * UNITS + tl.arange(0, UNITS)[:, None]
+    split, d = tl.arange(0, SPLITS)[None, :], tl.arange(0, WIDTH)[None, :]
+    real = unit < tl.load(row_end) * HEADS
+    part, live = unit * splits + split, real & (split < splits)
+    log_total = tl.load(log_totals + part, live, -3e38)
+    weights = tl.exp2(log_total - tl.max(log_total, 1)[:, None])
+    values = tl.load(parts + part[:, :, None] * DIM + d[:, None, :], live[:, :, None] & (d < DIM)[:, None, :], 0.0)
+    mixed = tl.sum(values * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
+    tl.store(out + unit * DIM + d, mixed, real & (d < DIM))
+
+
+@dataclass
+class TritonAttention:
+    card: Card
+    dtype: torch.dtype
+    spec: AttentionSpec
+    cache: Tensor  # [slots, slot]
+    scales: Tensor | None  # [slots, 2 kv_heads], inside the slots of an fp8 cache
+
+    def store(self, kv: Tensor, batch: Batch) -> None:
+        no_queries = kv.new_empty(1, dtype=self.dtype)
+        rotate_and_store(self.card, kv, no_queries, self.cache, self.scales, batch, self.spec)
+
+    def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
+        """Rows past the last sequence's are padding. They come back as their own queries, which are finite."""
+        card, spec, rows, sequences = self.card, self.spec, len(qkv), len(batch.pages)
+        # A program reads its queries before it writes their results, and no other needs them by then.
+        out = qkv.new_empty(rows, spec.heads * spec.head_dim, dtype=self.dtype)
+        rotate_and_store(card, qkv, out, self.cache, self.scales, batch, spec)
+
+        group, width = spec.heads // spec.kv_heads, max(16, triton.next_power_of_2(spec.head_dim))
+        lanes = 16 if batch.most_rows * group <= 16 else max(64, triton.next_power_of_2(group))
+        keys = max(16, min(64, (16 << 10) // (width * self.dtype.itemsize)))
+        whole_tiles = rows // (lanes // group)
+        busy = max(whole_tiles, sequences) * spec.kv_heads
+        splits = max(1, min(2 * card.processors // busy, triton.cdiv(batch.most_keys, 2 * keys), MOST_SPLITS))
+        units = rows * spec.heads
+        parts = qkv.new_empty(units * splits if splits > 1 else 1, spec.head_dim, dtype=torch.float32)
+        log_totals = parts.new_empty(len(parts))
+        card.launch(
+            _attend, (whole_tiles + sequences, spec.kv_heads, splits),
+            out, self.cache, self.scales, out, parts, log_totals,
+            batch.trunks, batch.branches, batch.positions, batch.row_starts, batch.pages,
+            sequences, batch.pages.stride(0), spec.window or FAR.value, spec.first_key,
+            GROUP=group, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, SLOT=self.cache.shape[1],
+            NATIVE=card.native_fp8 and self.scales is not None, LANES=lanes, KEYS=keys, WIDTH=width,
+            num_stages=card.stages(2 * keys * width * self.dtype.itemsize),
+        )  # fmt: skip
+        if splits > 1:
+            card.launch(
+                _join, (triton.cdiv(units, card.widen),), parts, log_totals, out, batch.row_starts[-1:], splits,
+                HEADS=spec.heads, DIM=spec.head_dim, UNITS=card.widen, SPLITS=MOST_SPLITS, WIDTH=width,
+            )  # fmt: skip
+        return out

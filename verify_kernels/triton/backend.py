@@ -1,0 +1,93 @@
+"""`Kernels` on Triton."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from draftwood.verify_kernels.batch import PAGE_TOKENS
+from draftwood.verify_kernels.errors import UnsupportedError
+from draftwood.verify_kernels.interface import Draw, Norm, Ranking
+from draftwood.verify_kernels.triton.cache import TritonCache, slot_layout
+from draftwood.verify_kernels.triton.card import Card, upload
+from draftwood.verify_kernels.triton.fused import FUSED_ROWS
+from draftwood.verify_kernels.triton.linear import TritonLinear
+from draftwood.verify_kernels.triton.quantized import SCHEMES, Packed, pack
+from draftwood.verify_kernels.triton.rowwise import rms_norm
+from draftwood.verify_kernels.triton.sampling import best_tokens, draw_rows, encode
+from draftwood.verify_kernels.triton.timing import replay_s
+
+
+class TritonKernels:
+    name = "triton"
+
+    def __init__(self, device: torch.device | str, dtype: torch.dtype, card: Card | None = None) -> None:
+        self.device, self.dtype = torch.device(device), dtype
+        if self.device.type == "cuda":
+            if self.device.index is None:
+                self.device = torch.device("cuda", torch.cuda.current_device())
+            torch.cuda.set_device(self.device)  # Triton launches on the current device, wherever the tensors are
+        self.card = card or Card.of(self.device, dtype)
+        self._fusing_wins: dict[tuple[object, ...], bool] = {}
+
+    def linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        quantize: str = "none",
+        wide: bool = False,
+    ) -> TritonLinear:
+        stored: Tensor | Packed
+        if quantize in SCHEMES:
+            stored = pack(weight.to(self.device), quantize)
+        elif quantize == "none":
+            stored = weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+        else:
+            raise UnsupportedError(f"the triton back end has no {quantize} weights")
+        bias = None if bias is None else bias.to(self.device, torch.float32).contiguous()
+        width = len(weight) // 2 if gated else len(weight)
+        layer = TritonLinear(self.card, self.dtype, stored, quantize, bias, norm, width, gated, wide)
+        if self.device.type == "cuda" and quantize == "none":
+            layer.fuses = self._fusing_is_faster(layer, weight.shape[1])
+        return layer
+
+    def _fusing_is_faster(self, layer: TritonLinear, inputs: int) -> bool:
+        """Whether our one launch beats the library's product and its neighbours. That depends on the card and shape."""
+        shape = (inputs, layer.width, layer.gated, layer.norm is None)
+        if shape not in self._fusing_wins:
+            # In a model, a layer with a norm reads the residual, and one without adds to it.
+            x = torch.ones(
+                FUSED_ROWS // 2, inputs, device=self.device, dtype=torch.float32 if layer.norm else self.dtype
+            )
+            add_to = None if layer.norm else torch.zeros(len(x), layer.width, device=self.device)
+            fused_s, apart_s = (replay_s(partial(replace(layer, fuses=on), x, add_to), 10) for on in (True, False))
+            self._fusing_wins[shape] = fused_s < apart_s
+        return self._fusing_wins[shape]
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return rms_norm(self.card, x, norm, self.dtype)
+
+    def kv_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> TritonCache:
+        size, dtype = slot_layout(kv_heads, head_dim, self.dtype, kv_dtype)
+        data = torch.zeros(layers, pages, PAGE_TOKENS, size, dtype=dtype, device=self.device)
+        return TritonCache(self.card, data, self.dtype, fp8=kv_dtype == "fp8")
+
+    def page_bytes(self, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> int:
+        size, dtype = slot_layout(kv_heads, head_dim, self.dtype, kv_dtype)
+        return PAGE_TOKENS * size * dtype.itemsize
+
+    def draw(self, logits: Tensor, how: Draw, position: int) -> int:
+        draws, (owners, positions) = upload(encode([how]), self.device), upload([[0], [position]], self.device)
+        return int(draw_rows(self.card, logits[None].contiguous(), draws, owners, positions))
+
+    def rank(self, logits: Tensor, count: int) -> Ranking:
+        tokens = best_tokens(logits, count)
+        return Ranking(tokens.tolist(), logits.gather(1, tokens).tolist(), logits.logsumexp(-1).tolist())
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)

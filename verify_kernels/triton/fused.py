@@ -1,0 +1,71 @@
+"""A whole linear layer in one launch, for steps so small that launches cost more than arithmetic."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from draftwood.verify_kernels.interface import Norm
+from draftwood.verify_kernels.triton.card import Card
+from draftwood.verify_kernels.triton.rowwise import silu
+
+FUSED_ROWS = 16
+
+
+@triton.jit(do_not_specialize=["rows", "adds"])
+def _fused_linear(
+    x: tl.tensor, norm: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, inputs: tl.tensor, width: tl.tensor, eps: tl.tensor, adds: tl.tensor,
+    GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+) -> None:  # fmt: skip
+    COLUMNS: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    row, lane = tl.arange(0, ROWS)[:, None], tl.arange(0, OUTPUTS)
+    # In a gated tile each gate lies beside its up projection.
+    source = tl.program_id(0) * COLUMNS + (lane // 2 if GATED else lane)
+    real = (source < width)[None, :]
+    source = (source + lane % 2 * width if GATED else source).to(tl.int64)[None, :]
+
+    y = tl.full([ROWS, OUTPUTS], 0, tl.float32)
+    squares = tl.full([ROWS, INPUTS], 0, tl.float32)
+    for first in range(0, inputs, INPUTS):
+        k = first + tl.arange(0, INPUTS)
+        a = tl.load(x + row * inputs + k[None, :], (row < rows) & (k < inputs)[None, :], 0.0)
+        b = tl.load(weight + source * inputs + k[:, None], real & (k < inputs)[:, None], 0.0)
+        if norm is not None:
+            a = a.to(tl.float32)
+            squares += a * a
+            a *= tl.load(norm + k, k < inputs, 0.0)[None, :]
+        y = tl.dot(a.to(b.dtype), b, y, input_precision="ieee")
+    if norm is not None:  # a row's scale commutes with the product, so the row is read once
+        y *= tl.rsqrt(tl.sum(squares, 1) / inputs + eps)[:, None]
+    if bias is not None:
+        y += tl.load(bias + source, real, 0.0)
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, [ROWS, COLUMNS, 2]))
+        y = silu(gate) * up
+
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = (row < rows) & (column < width)
+    if adds:
+        y += tl.load(out + row * width + column, live, 0.0).to(tl.float32)
+    tl.store(out + row * width + column, y, live)
+
+
+def can_fuse_norm(dtype: torch.dtype) -> bool:
+    """A residual that has not been scaled yet can overflow float16."""
+    return dtype != torch.float16
+
+
+def fused_linear(
+    card: Card, x: Tensor, norm: Norm | None, weight: Tensor, bias: Tensor | None, out: Tensor, *, adds: bool
+) -> None:
+    """Norm, product, bias, gate (if the weight is twice as tall as `out` is wide) and residual."""
+    rows, width = out.shape
+    outputs, inputs = 32 * card.widen, 256 // weight.itemsize * (1 if norm else 2)
+    scale, eps = norm or (None, 0.0)
+    card.launch(
+        _fused_linear, (triton.cdiv(len(weight), outputs),),
+        x, scale, weight, bias, out, rows, x.shape[1], width, eps, int(adds),
+        GATED=len(weight) != width, ROWS=FUSED_ROWS, OUTPUTS=outputs, INPUTS=inputs,
+        num_stages=card.stages(inputs * (outputs * weight.itemsize + FUSED_ROWS * x.itemsize)),
+    )  # fmt: skip

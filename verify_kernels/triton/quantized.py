@@ -1,0 +1,117 @@
+"""Weights of 8 and 4 bits. They are widened in registers, and activations keep their precision."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from draftwood.verify_kernels.triton.card import Card
+from draftwood.verify_kernels.triton.fp8 import FP8_MAX, from_fp8
+
+SCHEMES = ("fp8", "int8", "int4")
+BLOCK = tl.constexpr(128)  # inputs in a tile: two int4 groups
+MOST_ROWS = 256  # above this, arithmetic dominates, and it pays to widen the weights once for the library's product
+
+
+class Packed(NamedTuple):
+    """Inputs are padded to a multiple of BLOCK."""
+
+    codes: Tensor  # int8: [outputs, inputs], or [outputs, inputs / 2] for int4, the even input in the low nibble
+    scales: Tensor  # float32 [outputs], or for int4 float16 [outputs, groups, 2]: each group's step and lowest value
+
+
+def pack(weight: Tensor, scheme: str) -> Packed:
+    parts = [_pack(rows.float(), scheme) for rows in weight.split(4096)]  # float32 copies stay small
+    return Packed(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _pack(weight: Tensor, scheme: str) -> Packed:
+    weight = F.pad(weight, (0, -weight.shape[1] % BLOCK.value))
+    if scheme == "int4":
+        groups = weight.unflatten(1, (-1, BLOCK.value // 2))
+        low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+        step, low = ((high - low) / 15).half(), low.half()
+        nibbles = ((groups - low) / step.float().clamp(min=1e-30)).round().clamp(0, 15).flatten(1).to(torch.uint8)
+        return Packed((nibbles[:, 0::2] | nibbles[:, 1::2] << 4).view(torch.int8), torch.cat([step, low], -1))
+    scales = weight.abs().amax(1).clamp(min=1e-30) / (FP8_MAX.value if scheme == "fp8" else 127)
+    scaled = weight / scales[:, None]
+    codes = scaled.to(torch.float8_e4m3fn).view(torch.int8) if scheme == "fp8" else scaled.round().to(torch.int8)
+    return Packed(codes, scales)
+
+
+@triton.jit
+def _tile(
+    codes: tl.tensor, scales: tl.tensor, output: tl.tensor, block: tl.tensor, blocks: tl.tensor,
+    DTYPE: tl.constexpr, SCHEME: tl.constexpr, NATIVE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[outputs, BLOCK] weights. A scale that covers a whole output is left to the caller."""
+    at = (output * blocks + block)[:, None]
+    if SCHEME == "int4":
+        byte = tl.arange(0, BLOCK // 2)[None, :]
+        pairs = tl.load(codes + at * (BLOCK // 2) + byte)
+        step = tl.where(byte < BLOCK // 4, tl.load(scales + at * 4), tl.load(scales + at * 4 + 2))
+        low = tl.where(byte < BLOCK // 4, tl.load(scales + at * 4 + 1), tl.load(scales + at * 4 + 3))
+        even, odd = (pairs & 15).to(tl.float16) * step + low, ((pairs >> 4) & 15).to(tl.float16) * step + low
+        weights = tl.reshape(tl.join(even, odd), [output.shape[0], BLOCK])
+    else:
+        weights = tl.load(codes + at * BLOCK + tl.arange(0, BLOCK)[None, :])
+        if SCHEME == "fp8":
+            weights = from_fp8(weights, DTYPE, NATIVE)
+    return weights.to(DTYPE)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _quantized_product(
+    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, inputs: tl.tensor, outputs: tl.tensor,
+    SCHEME: tl.constexpr, NATIVE: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
+    column = tl.program_id(1).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
+    output, part, blocks = tl.minimum(column, outputs - 1), tl.program_id(2), (inputs + BLOCK - 1) // BLOCK
+    # The weights are the left operand: it is the one that tensor cores can take from registers.
+    y = tl.full([OUTPUTS, ROWS], 0, tl.float32)
+    for block in range(part * blocks // tl.num_programs(2), (part + 1) * blocks // tl.num_programs(2)):
+        k = block * BLOCK + tl.arange(0, BLOCK)[:, None]
+        b = tl.load(x + row * inputs + k, (row < rows) & (k < inputs), 0.0)
+        y = tl.dot(_tile(codes, scales, output, block, blocks, b.dtype, SCHEME, NATIVE), b, y, input_precision="ieee")
+    if SCHEME != "int4":
+        y *= tl.load(scales + output)[:, None]
+    at = (part * rows + row).to(tl.int64) * outputs + column[:, None]
+    tl.store(out + at, y, (row < rows) & (column < outputs)[:, None])
+
+
+@triton.jit
+def _widen(
+    codes: tl.tensor, scales: tl.tensor, out: tl.tensor, inputs: tl.tensor, outputs: tl.tensor,
+    SCHEME: tl.constexpr, NATIVE: tl.constexpr, OUTPUTS: tl.constexpr,
+) -> None:  # fmt: skip
+    column, block = tl.program_id(0).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(1)
+    output, k = tl.minimum(column, outputs - 1), block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    weights = _tile(codes, scales, output, block, tl.num_programs(1), tl.float32, SCHEME, NATIVE)
+    if SCHEME != "int4":
+        weights *= tl.load(scales + output)[:, None]
+    tl.store(out + column[:, None] * inputs + k, weights, (column < outputs)[:, None] & (k < inputs))
+
+
+def quantized_product(card: Card, x: Tensor, weight: Packed, scheme: str) -> Tensor:
+    """[parts, rows, outputs], to be summed over the parts."""
+    (rows, inputs), outputs = x.shape, len(weight.codes)
+    blocks, kind = triton.cdiv(inputs, BLOCK.value), {"SCHEME": scheme, "NATIVE": card.native_fp8 and scheme == "fp8"}
+    if rows > MOST_ROWS:
+        wide, tile = x.new_empty(outputs, inputs), 16 * card.widen
+        card.launch(_widen, (triton.cdiv(outputs, tile), blocks), *weight, wide, inputs, outputs, **kind, OUTPUTS=tile)
+        return F.linear(x, wide)[None]
+    tile_rows, tile = 16 if rows <= 16 else 64, 64 * card.widen
+    tiles = (triton.cdiv(rows, tile_rows), triton.cdiv(outputs, tile))
+    # Narrow weights need several programs on each processor to keep enough loads in flight.
+    parts = max(1, min(4 * card.processors // (tiles[0] * tiles[1]), blocks // 2, 8))
+    out = x.new_empty(parts, rows, outputs, dtype=torch.float32)
+    card.launch(
+        _quantized_product, (*tiles, parts), x, *weight, out, rows, inputs, outputs, **kind,
+        ROWS=tile_rows, OUTPUTS=tile, num_stages=card.stages(BLOCK.value * (tile + tile_rows * x.itemsize)),
+    )  # fmt: skip
+    return out

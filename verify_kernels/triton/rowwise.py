@@ -1,0 +1,70 @@
+"""The small steps on either side of a matrix product: the norm before it; the bias, gate and residual after it."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from draftwood.verify_kernels.interface import Norm
+from draftwood.verify_kernels.triton.card import Card
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _norm(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, rows: tl.tensor, width: tl.tensor, eps: tl.tensor,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, WIDTH)[None, :]
+    live = (row < rows) & (column < width)
+    values = tl.load(x + row * width + column, live, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values, 1) / width + eps)[:, None]
+    tl.store(out + row * width + column, values * scale * tl.load(weight + column, column < width, 0.0), live)
+
+
+def rms_norm(card: Card, x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
+    rows, width = x.shape
+    out, grid = x.new_empty(x.shape, dtype=dtype), (triton.cdiv(rows, card.widen),)
+    tile = {"ROWS": card.widen, "WIDTH": triton.next_power_of_2(width)}
+    card.launch(_norm, grid, x.contiguous(), norm.weight, out, rows, width, norm.eps, **tile, num_warps=8)
+    return out
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x / (1 + tl.exp(tl.minimum(-x, 80.0)))
+
+
+@triton.jit(do_not_specialize=["rows", "parts", "adds"])
+def _finish(
+    products: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, width: tl.tensor, parts: tl.tensor, adds: tl.tensor,
+    GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = (row < rows) & (column < width)
+    y = tl.full([ROWS, COLUMNS], 0, tl.float32)
+    up = y
+    for part in range(parts):
+        at = products + (part * rows + row) * (2 * width if GATED else width) + column
+        y += tl.load(at, live, 0.0).to(tl.float32)
+        if GATED:
+            up += tl.load(at + width, live, 0.0).to(tl.float32)
+    if bias is not None:
+        y += tl.load(bias + column, column < width, 0.0)
+        if GATED:
+            up += tl.load(bias + width + column, column < width, 0.0)
+    if GATED:
+        y = silu(y) * up
+    if adds:
+        y += tl.load(out + row * width + column, live, 0.0).to(tl.float32)
+    tl.store(out + row * width + column, y, live)
+
+
+def finish(card: Card, products: Tensor, bias: Tensor | None, out: Tensor, *, gated: bool, adds: bool) -> None:
+    """Sum products of [parts, rows, outputs], add the bias, apply the gate, and store to or add to `out`."""
+    rows, width = out.shape
+    grid = (triton.cdiv(rows, card.widen), triton.cdiv(width, 1024))
+    sizes = (rows, width, len(products), int(adds))
+    card.launch(_finish, grid, products, bias, out, *sizes, GATED=gated, ROWS=card.widen, COLUMNS=1024)
