@@ -20,6 +20,7 @@ from draftwood.verify_kernels.triton.rope import rotate_and_store
 
 PAGE, BITS = tl.constexpr(PAGE_TOKENS), tl.constexpr(MAX_TREE_ROWS)
 FAR = tl.constexpr(1 << 30)  # beyond every key
+TREE_KEYS = tl.constexpr(32)  # in a tile with a tree mask, which takes many registers
 MOST_SPLITS = 32
 
 
@@ -79,7 +80,7 @@ def _attend(
     row = tl.where(live, start + lane // GROUP, start)  # spare lanes repeat the first row, and store nothing
     unit = (row * KV_HEADS + kv_head) * GROUP + lane % GROUP
     q = tl.load(queries + unit[:, None] * DIM + d, d < DIM, 0.0)
-    trunk, branch = tl.load(trunks + row).to(tl.int32), tl.load(branches + row)[:, None]
+    trunk, branch = tl.load(trunks + row).to(tl.int32), tl.load(branches + row)
     oldest = tl.maximum(tl.load(positions + row).to(tl.int32) - window + 1, first_key)
     head = (cache + kv_head * DIM, scales + kv_head if FP8 else cache, pages + sequence * most_pages)
     state = (tl.full([LANES], -1e38, tl.float32), tl.full([LANES], 0, tl.float32), tl.full(q.shape, 0, tl.float32))
@@ -94,12 +95,11 @@ def _attend(
         state = _absorb(q, state, head, key, key < high, seen, KV_HEADS, DIM, SLOT, FP8, NATIVE)
 
     if split == splits - 1:  # its share is the shortest
-        bits = tl.arange(0, BITS)[None, :]
-        last = tl.max(tl.where((branch >> bits) & 1 != 0, trunk[:, None] + bits, 0))
-        for first in tl.range(shared, last + 1, KEYS, num_stages=1):
-            key = first + tl.arange(0, KEYS)
+        last = tl.max(trunk + (tl.log2(branch.to(tl.uint64).to(tl.float32)) + 0.5).to(tl.int32))  # or one more
+        for first in tl.range(shared, last + 1, TREE_KEYS, num_stages=1):
+            key = first + tl.arange(0, TREE_KEYS)
             bit = key[None, :] - trunk[:, None]
-            on_branch = (bit < BITS) & ((branch >> (bit & (BITS - 1))) & 1 != 0)
+            on_branch = (bit < BITS) & ((branch[:, None] >> (bit & (BITS - 1))) & 1 != 0)
             seen = tl.where(bit < 0, key[None, :] >= oldest[:, None], on_branch)
             read = tl.max(seen.to(tl.int32), 0) != 0
             state = _absorb(q, state, head, key, read, seen, KV_HEADS, DIM, SLOT, FP8, NATIVE)
@@ -152,6 +152,8 @@ class TritonAttention:
         group, width = spec.heads // spec.kv_heads, max(16, triton.next_power_of_2(spec.head_dim))
         lanes = 16 if batch.most_rows * group <= 16 else max(64, triton.next_power_of_2(group))
         keys = max(16, min(64, (16 << 10) // (width * self.dtype.itemsize)))
+        # Looking up pages takes up half of the stages. Wide tiles get fewer, so that two fit on a processor.
+        stages = 2 if card.shared_bytes <= 64 << 10 else 5 if lanes == 16 else 3
         whole_tiles = rows // (lanes // group)
         busy = max(whole_tiles, sequences) * spec.kv_heads
         splits = max(1, min(2 * card.processors // busy, triton.cdiv(batch.most_keys, 2 * keys), MOST_SPLITS))
@@ -165,7 +167,7 @@ class TritonAttention:
             sequences, batch.pages.stride(0), spec.window or FAR.value, spec.first_key,
             GROUP=group, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, SLOT=self.cache.shape[1],
             NATIVE=card.native_fp8 and self.scales is not None, LANES=lanes, KEYS=keys, WIDTH=width,
-            num_stages=card.stages(2 * keys * width * self.dtype.itemsize),
+            num_stages=stages,
         )  # fmt: skip
         if splits > 1:
             card.launch(

@@ -11,6 +11,11 @@ from torch import Tensor
 from draftwood.verify_kernels.errors import UnsupportedError
 
 
+def is_interpreted() -> bool:
+    """Triton reads TRITON_INTERPRET once, when it is first imported."""
+    return not isinstance(tl.sum, triton.JITFunction)
+
+
 @dataclass(frozen=True)
 class Card:
     processors: int  # a launch with fewer programs leaves part of the card idle
@@ -20,7 +25,7 @@ class Card:
 
     @classmethod
     def of(cls, device: torch.device, dtype: torch.dtype) -> "Card":
-        if not isinstance(tl.sum, triton.JITFunction):  # Triton chose its interpreter when it was imported
+        if is_interpreted():
             if dtype == torch.bfloat16:
                 raise UnsupportedError("Triton's interpreter cannot multiply bfloat16: pass --dtype float32")
             return cls(processors=4, shared_bytes=64 << 10, widen=16)

@@ -1,0 +1,1 @@
+"""What `draftwood selftest` runs: any back end, on the user's own device, against the reference."""
