@@ -1,0 +1,13 @@
+"""`draftwood dashboard`"""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("project", metavar="[ENTITY/]PROJECT", help="the project that `serve --wandb` logs to")
+
+
+def run(args: argparse.Namespace) -> None:
+    from draftwood.server.dashboard.workspace import save_workspace  # W&B takes seconds to import
+
+    print(save_workspace(args.project))
