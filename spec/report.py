@@ -38,6 +38,17 @@ class Output:
     accepted_predictions: int = 0  # and how many of those were kept
     tree: list[TraceNode] | None = None  # if the request asked for a trace
 
+    def extend(self, later: "Output") -> None:
+        self.tokens += later.tokens
+        self.sources += later.sources
+        self.logprobs += later.logprobs
+        if later.prompt_logprobs is not None:
+            self.prompt_logprobs = later.prompt_logprobs
+        self.predicted_tokens += later.predicted_tokens
+        self.accepted_predictions += later.accepted_predictions
+        self.finish, self.error, self.tree = later.finish, later.error, later.tree
+        self.cached_tokens, self.queued_s = later.cached_tokens, later.queued_s
+
 
 @dataclass
 class StepStats:

@@ -1,0 +1,29 @@
+# Every target sets up what it needs. Pass flags with ARGS: make serve ARGS="--port 9000"
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+BIN := .venv/bin
+INSTALLED := .venv/installed
+PACKAGES := configs drafts evals server spec training verify_kernels
+
+.PHONY: install serve test lint
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard verify_kernels/cpu/native/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+serve: $(INSTALLED)
+	$(BIN)/draftwood serve $(MODEL) --quantize int8 $(ARGS)
+
+test: $(INSTALLED)
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# mypy reads the package as it is installed, from a tree of links.
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/typed/draftwood
+	ln -sfn $(abspath $(PACKAGES) $(wildcard draftwood/*.py) draftwood/commands) build/typed/draftwood/
+	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --package draftwood

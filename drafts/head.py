@@ -1,0 +1,146 @@
+"""The EAGLE-3 head as a drafter.
+
+The head's entry for (feature t, token t + 1) is kept at key t + 1 of the sequence's own pages, and is written from the
+target's true features at every commit. So prefix sharing, preemption and pauses in speculation need no care here.
+"""
+
+import torch
+from torch import Tensor
+
+from draftwood.drafts.checkpoint import HeadCheckpoint
+from draftwood.drafts.scratch import Scratch, considered, make_offers
+from draftwood.drafts.vocabulary import OwnVocabulary, Vocabulary
+from draftwood.spec.drafter import Commit, Offer
+from draftwood.spec.model import Model
+from draftwood.spec.rope import Rope
+from draftwood.spec.sequence import Sequence
+from draftwood.spec.tree import Node
+from draftwood.verify_kernels.batch import Batch, Rows
+from draftwood.verify_kernels.interface import AttentionSpec, Norm
+
+
+class Head:
+    """One decoder layer that turns a feature and the next token into the next feature."""
+
+    def __init__(self, head: HeadCheckpoint, target: Model, max_len: int, quantize: str) -> None:
+        from transformers import LlamaConfig
+
+        self.config, self.kernels = config, kernels = head.config, target.kernels
+        w = {name: weight.float() for name, weight in head.weights.items() if name not in ("embed_tokens", "lm_head")}
+        norms = {name: Norm(weight.to(kernels.device), config.eps) for name, weight in w.items() if weight.ndim == 1}
+        self.token_norm, self.feature_norm, self.last_norm = (
+            norms[n] for n in ("input_layernorm", "hidden_norm", "norm")
+        )
+        own_embedding = head.weights.get("embed_tokens")
+        self.embedding = target.embedding if own_embedding is None else own_embedding.to(kernels.device, kernels.dtype)
+        # The columns of fc undo the target's outlier channels. Scaling the inputs instead lets both sides be rounded.
+        scale = w["fc"].square().mean(0).sqrt().clamp(min=1e-12)
+        self.input_scale = scale.to(kernels.device)
+        self.fc = kernels.linear(w["fc"] / scale, quantize=quantize, wide=True)
+        self.qkv = kernels.linear(torch.cat([w["q_proj"], w["k_proj"], w["v_proj"]]), quantize=quantize)
+        self.kv = kernels.linear(torch.cat([w["k_proj"], w["v_proj"]]), quantize=quantize)
+        self.out = kernels.linear(w["o_proj"], quantize=quantize)
+        self.gate_up = kernels.linear(
+            torch.cat([w["gate_proj"], w["up_proj"]]),
+            norm=norms["post_attention_layernorm"],
+            gated=True,
+            quantize=quantize,
+        )
+        self.down = kernels.linear(w["down_proj"], quantize=quantize)
+        order = head.vocabulary.tolist()
+        if "lm_head" in head.weights:
+            self.vocabulary: Vocabulary = OwnVocabulary(
+                head.weights["lm_head"], order, self.last_norm, kernels, quantize
+            )
+        else:
+            rows = target.embedding if target.architecture.tied else target.checkpoint.output_weight()
+            self.vocabulary = Vocabulary(rows, order, self.last_norm, kernels, quantize)
+        shape = LlamaConfig(head_dim=config.head_dim, rope_parameters=dict(config.rope_parameters))
+        rope = Rope.of(shape, head.name).table(max_len, kernels.device)
+        # It never learned distances past its training context, so it looks no further back.
+        window = max(config.max_positions, 64)
+        self.spec = AttentionSpec(config.heads, config.kv_heads, config.head_dim, rope, window, first_key=1)
+
+    def page_bytes(self, kv_dtype: str) -> int:
+        return self.kernels.page_bytes(self.spec.kv_heads, self.spec.head_dim, kv_dtype)
+
+    def allocate(self, pages: int, kv_dtype: str = "auto") -> None:
+        self.cache = self.kernels.kv_cache(1, pages, self.spec.kv_heads, self.spec.head_dim, kv_dtype)
+        self.attention = self.cache.attention(0, self.spec)
+
+    def features(self, tapped: Tensor) -> Tensor:
+        """[rows, taps * target hidden] -> [rows, hidden]"""
+        return self.fc(tapped * self.input_scale)
+
+    def inputs(self, features: Tensor, tokens: Tensor) -> Tensor:
+        embedded = self.kernels.rms_norm(self.embedding.index_select(0, tokens).float(), self.token_norm)
+        return torch.cat([embedded, self.kernels.rms_norm(features, self.feature_norm)], 1)
+
+    def remember(self, features: Tensor, tokens: Tensor, batch: Batch) -> None:
+        self.attention.store(self.kv(self.inputs(features, tokens)), batch)
+
+    def __call__(self, features: Tensor, tokens: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The next features, and logits over `vocabulary.tokens`. May overwrite `features`."""
+        attended = self.attention(self.qkv(self.inputs(features, tokens)), batch)
+        x = self.kernels.rms_norm(features, self.feature_norm).float() if self.config.norm_before_residual else features
+        self.out(attended, x)
+        self.down(self.gate_up(x), x)
+        logits = self.vocabulary.linear(x)
+        return (self.kernels.rms_norm(x, self.last_norm).float() if self.config.norm_output else x), logits
+
+
+class HeadDrafter:
+    name = "head"
+    costly = True
+
+    def __init__(self, head: HeadCheckpoint, target: Model, max_len: int, width: int, quantize: str) -> None:
+        self.model, self.indices, self.width = Head(head, target, max_len, quantize), target.indices, width
+        self.taps, self.label_temperature = head.config.taps, head.label_temperature
+        self.latest: dict[Sequence, tuple[int, Tensor]] = {}  # a position, and the feature of the token before it
+        self.included: dict[Sequence, int] = {}  # how many of its tokens the vocabulary has seen
+        self.scratch = Scratch()
+        self.features = torch.empty(0)  # that the last pass gave
+        self.row_of: dict[Node, int] = {}  # in those
+
+    def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
+        self.scratch.clear()
+        self.row_of.clear()
+        rows: list[int] = []
+        tokens, chains, ends = [], [], []
+        for sequence, start, kept in commits:
+            following = sequence.tokens[start + 1 : start + 1 + len(kept)]  # one short if no answer was drawn
+            if following:
+                rows += kept[: len(following)]
+                tokens += following
+                chains.append(Rows.chain(sequence.pages, start + 1, len(following)))
+                ends.append((sequence, start + len(following), len(rows) - 1))
+        if rows:
+            tapped = torch.cat([states[tap] for tap in self.taps], 1).index_select(0, self.indices(rows))
+            features = self.model.features(tapped)
+            self.model.remember(features, self.indices(tokens), Batch.of(chains, features.device))
+            for sequence, position, row in ends:
+                self.latest[sequence] = position, features[row]
+
+    def release(self, sequence: Sequence) -> None:
+        self.latest.pop(sequence, None)
+        self.included.pop(sequence, None)
+
+    def can_expand(self, node: Node) -> bool:
+        if node.parent:
+            return self.scratch.has_room(node, self.width)
+        return self.latest.get(node.tree.sequence, (None,))[0] == node.tree.position
+
+    def expand(self, nodes: list[Node]) -> list[list[Offer]]:
+        if parents := [self.row_of[node.parent] for node in nodes if node.parent]:
+            features = self.features.index_select(0, self.indices(parents))
+        else:
+            sequences = [node.tree.sequence for node in nodes]
+            features = torch.stack([self.latest[sequence][1] for sequence in sequences])
+            self.model.vocabulary.include(t for s in sequences for t in s.tokens[self.included.get(s, 0) :])
+            self.included |= {sequence: len(sequence.tokens) for sequence in sequences}
+        batch = Batch.of(self.scratch.place(nodes), features.device)
+        self.features, logits = self.model(features, self.indices([node.token for node in nodes]), batch)
+        self.row_of = {node: row for row, node in enumerate(nodes)}
+        ranking, tokens = self.model.kernels.rank(logits, considered(nodes)), self.model.vocabulary.tokens
+        ranking = ranking._replace(tokens=[[tokens[row] for row in rows] for rows in ranking.tokens])
+        return make_offers(nodes, ranking, self.label_temperature)

@@ -1,0 +1,67 @@
+"""From a model's name to a warm engine with its drafters."""
+
+import torch
+
+from draftwood.drafts.checkpoint import check_target, is_head, load_head
+from draftwood.drafts.head import HeadDrafter
+from draftwood.drafts.lookup import Lookup, Prediction
+from draftwood.drafts.shipped import shipped_draft
+from draftwood.drafts.small_model import ModelDrafter
+from draftwood.spec.assembly import assemble, context_length
+from draftwood.spec.checkpoint import Checkpoint
+from draftwood.spec.config import EngineConfig
+from draftwood.spec.drafter import Drafter
+from draftwood.spec.engine import Engine
+from draftwood.spec.errors import UserError
+from draftwood.spec.hub import find
+from draftwood.spec.model import Model
+from draftwood.spec.tokenizer import Tokenizer
+from draftwood.verify_kernels.backends import load_kernels
+from draftwood.verify_kernels.interface import Kernels
+
+
+@torch.inference_mode()
+def build_engine(config: EngineConfig) -> Engine:
+    checkpoint = Checkpoint.open(config.model)
+    dtype = checkpoint.architecture.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+    kernels = load_kernels(config.backend, config.device, dtype, config.threads)
+    return attach_drafters(config, Model(checkpoint, kernels, context_length(config, checkpoint), config.quantize))
+
+
+def attach_drafters(config: EngineConfig, target: Model) -> Engine:
+    if config.draft == "off":
+        return assemble(config, target, [], "off")
+    copiers: list[Drafter] = [Prediction(), Lookup()]
+    source = shipped_draft(target.checkpoint) if config.draft == "auto" else config.draft
+    if source is None or source == "lookup":
+        why = "" if source else " (no draft ships for this model; `draftwood distill` makes one)"
+        return assemble(config, target, copiers, f"lookup{why}")
+
+    max_len, quantize = context_length(config, target.checkpoint), draft_precision(config, target.kernels)
+    drafter: HeadDrafter | ModelDrafter
+    if is_head(find(source)):
+        head = load_head(source, target.checkpoint)
+        check_target(head, target.checkpoint)
+        drafter = HeadDrafter(head, target, max_len, config.tree_width, quantize)
+        words = "the shipped head for this model" if config.draft == "auto" else f"the head {source}"
+    else:
+        small = Checkpoint.open(source)
+        check_tokenizer(small, target.checkpoint)
+        model = Model(small, target.kernels, max_len, quantize)
+        drafter = ModelDrafter(model, target.architecture.vocab_size, config.tree_width)
+        words = f"the model {source}"
+    if not config.lookup:
+        return assemble(config, target, [drafter], words, [drafter.model])
+    return assemble(config, target, [*copiers, drafter], f"{words}, with lookup", [drafter.model])
+
+
+def draft_precision(config: EngineConfig, kernels: Kernels) -> str:
+    """A draft's errors never reach the answer, so on a CPU it is always quantised."""
+    return "int8" if kernels.name.startswith("cpu") else "none"
+
+
+def check_tokenizer(draft: Checkpoint, target: Checkpoint) -> None:
+    ours, theirs = (Tokenizer.load(checkpoint.tokenizer_folder).hf.get_vocab() for checkpoint in (draft, target))
+    fewer, more = sorted((ours, theirs), key=len)
+    if not fewer.items() <= more.items():
+        raise UserError(f"the draft {draft.name} has another tokenizer than {target.name}, so it cannot draft for it")

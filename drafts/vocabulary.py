@@ -1,0 +1,41 @@
+"""The few output rows that a head scores: the most frequent tokens, and those of the texts in progress."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from draftwood.verify_kernels.interface import Kernels, Norm
+
+FREQUENT_ROWS = 4096
+RECENT_ROWS = 1024
+
+
+class Vocabulary:
+    def __init__(self, weight: Tensor, order: list[int], norm: Norm, kernels: Kernels, quantize: str) -> None:
+        """`weight` has a row for each of the target's tokens, and `order` lists tokens from the most frequent."""
+        self.weight = weight
+        self.tokens = order[: FREQUENT_ROWS + RECENT_ROWS]  # of each row
+        self.frequent = frozenset(self.tokens[:FREQUENT_ROWS])
+        self.recent = OrderedDict((self.tokens[row], row) for row in reversed(range(FREQUENT_ROWS, len(self.tokens))))
+        self.linear = kernels.linear(weight[self.tokens], norm=norm, quantize=quantize, wide=True)
+
+    def include(self, tokens: Iterable[int]) -> None:
+        """Give these tokens the rows of those that have gone unseen the longest."""
+        replaced = {}
+        for token in tokens:
+            if token in self.recent:
+                self.recent.move_to_end(token)
+            elif self.recent and token not in self.frequent:
+                row = self.recent[token] = self.recent.popitem(last=False)[1]
+                self.tokens[row] = replaced[row] = token
+        if replaced:
+            self.linear.replace_rows(list(replaced), self.weight[list(replaced.values())])
+
+
+class OwnVocabulary(Vocabulary):
+    """A head that brings its own output rows scores them all."""
+
+    def __init__(self, weight: Tensor, order: list[int], norm: Norm, kernels: Kernels, quantize: str) -> None:
+        self.tokens, self.recent = order, OrderedDict()
+        self.linear = kernels.linear(weight, norm=norm, quantize=quantize, wide=True)

@@ -1,0 +1,140 @@
+"""Growing the batch's trees, and deciding how much of them to verify.
+
+Time has a price in tokens: the rate at which the batch has lately been decoding. A draft pass or a row is bought only
+if the tokens expected from it exceed that price, so trees shrink to nothing as the batch fills or the drafts fail.
+"""
+
+import heapq
+import time
+from collections import Counter, defaultdict
+from itertools import groupby
+from operator import attrgetter
+
+from draftwood.spec.calibration import Calibration
+from draftwood.spec.costs import StepCosts
+from draftwood.spec.drafter import Drafter
+from draftwood.spec.followers import Followers
+from draftwood.spec.tree import Node, Tree
+
+LEAST_REACH = 0.02
+PROBE_STEPS = 24  # a drafter that is not worth running still guesses this often, so that its return is noticed
+PROBE_NODES = 4
+LOOKAHEAD = 1.6  # a pass also opens the way to deeper ones
+reach = attrgetter("reach")
+
+
+class Controller:
+    def __init__(self, followers: Followers, costs: StepCosts, fixed_rows: int | None, width: int) -> None:
+        self.followers, self.costs, self.fixed_rows, self.width = followers, costs, fixed_rows, width
+        self.calibration = Calibration()
+        self.pass_s: defaultdict[tuple[str, int], float] = defaultdict(float)  # by drafter and log2 of its rows
+        self.idle_steps: Counter[str] = Counter()
+        # Recent averages for one sequence in one step.
+        self.tokens, self.rows, self.draft_s = 1.0, 1.0, 0.0
+
+    def draft(self, trees: list[Tree], other_rows: int) -> None:
+        """Fill the trees, for a step that also has `other_rows` of prompts."""
+        if not trees or not self.followers.drafters:
+            return
+        start_s = time.perf_counter()
+        price = self.price(trees)
+        usual = other_rows + len(trees) * self.rows
+        row_s = (self.costs.seconds(usual * 1.25 + 1) - self.costs.seconds(usual * 0.75)) / (usual * 0.5 + 1)
+        floors = {tree: max(price * (row_s + self.costs.row_s(tree.position)), LEAST_REACH) for tree in trees}
+        candidates = self.grow(trees, price, floors)
+        if self.fixed_rows:
+            chosen = [node for tree in trees for node in candidates[tree]]
+        else:
+            chosen = self.buy(candidates, len(trees) + other_rows, price)
+        for node in chosen:
+            node.tree.verify(node)
+        self.rows += 0.2 * (1 + len(chosen) / len(trees) - self.rows)
+        self.draft_s += 0.2 * ((time.perf_counter() - start_s) / len(trees) - self.draft_s)
+
+    def learn(self, paths: list[list[Node]]) -> None:
+        """Each path starts at a root, and its sequence holds what the target drew along it."""
+        for path in paths:
+            tree = path[0].tree
+            for node, drawn in zip(path, tree.sequence.tokens[tree.position + 1 :], strict=False):
+                self.calibration.learn(node, drawn)
+        if paths:
+            self.tokens += min(0.05 * len(paths), 0.3) * (sum(map(len, paths)) / len(paths) - self.tokens)
+
+    def most_nodes(self, tree: Tree) -> int:
+        return min(tree.room, self.fixed_rows or tree.room) - 1
+
+    def price(self, trees: list[Tree]) -> float:
+        """Tokens per second, if this batch did as well as recent ones. Plain decoding sets the least."""
+        count, keys = len(trees), sum(tree.position for tree in trees)
+        drafted_s = self.costs.seconds(count * self.rows, keys, keys * self.rows) + count * self.draft_s
+        return count * max(self.tokens / drafted_s, 1 / self.costs.seconds(count, keys, keys))
+
+    def grow(self, trees: list[Tree], price: float, floors: dict[Tree, float]) -> dict[Tree, list[Node]]:
+        """Expand the likeliest nodes a depth at a time. Returns every node that might be worth a row."""
+        candidates: dict[Tree, list[Node]] = {tree: [] for tree in trees}
+        frontier = [tree.root for tree in trees if self.most_nodes(tree) > 0 and tree.max_depth > 0]
+        while frontier:
+            for drafter in list(self.followers.drafters):
+                with self.followers.guard(drafter):
+                    self.ask(drafter, frontier, price, floors)
+            parents, frontier = frontier, []
+            for tree, siblings in groupby(parents, attrgetter("tree")):
+                born: list[Node] = []
+                for parent in siblings:
+                    self.calibration.rate(parent)
+                    born += parent.children.values()
+                born.sort(key=reach, reverse=True)
+                least = 0.0 if self.fixed_rows else floors[tree] / 2
+                born = [node for node in born[: 1 if self.width == 1 else None] if node.reach > least]
+                kept = candidates[tree] = heapq.nlargest(self.most_nodes(tree), candidates[tree] + born, reach)
+                least = kept[-1].reach if len(kept) == self.most_nodes(tree) else 0.0
+                least = least if self.fixed_rows else max(least, floors[tree])
+                frontier += [node for node in born[: self.width] if node.reach > least and node.depth < tree.max_depth]
+        return candidates
+
+    def ask(self, drafter: Drafter, frontier: list[Node], price: float, floors: dict[Tree, float]) -> None:
+        nodes = [node for node in frontier if drafter.can_expand(node)]
+        if nodes and drafter.costly and not self.fixed_rows:
+            nodes = self.worth_a_pass(drafter.name, nodes, price, floors)
+        if not nodes:
+            return
+        start_s = time.perf_counter()
+        for node, offers in zip(nodes, drafter.expand(nodes), strict=True):
+            node.asked.append(drafter.name)
+            for token, confidence in offers:
+                node.child(token).offers[drafter.name] = confidence
+        key, took_s = (drafter.name, len(nodes).bit_length()), time.perf_counter() - start_s
+        known_s = self.pass_s[key]
+        self.pass_s[key] = known_s + 0.2 * (min(took_s, 2 * known_s) - known_s) if known_s else took_s / 2
+
+    def worth_a_pass(self, name: str, nodes: list[Node], price: float, floors: dict[Tree, float]) -> list[Node]:
+        hit_rate, gains = self.calibration.hit_rates[name], {}
+        for node in nodes:
+            covered = max((max(child.offers.values()) for child in node.children.values()), default=0.0)
+            if (gain := node.reach * 0.8 * hit_rate * (1 - covered**4) - floors[node.tree]) > 0:
+                gains[node] = gain
+        key = (name, len(gains).bit_length())
+        if LOOKAHEAD * sum(gains.values()) > price * self.pass_s[key]:
+            self.idle_steps[name] = 0
+            return list(gains)
+        self.pass_s[key] *= 0.995  # one slow pass must not rule out its size for ever
+        if nodes[0].depth == 0:
+            self.idle_steps[name] += 1
+            if self.idle_steps[name] % PROBE_STEPS == 0:
+                return nodes[:PROBE_NODES]
+        return []
+
+    def buy(self, candidates: dict[Tree, list[Node]], base_rows: int, price: float) -> list[Node]:
+        """The best nodes of the whole batch, at the best budget. Cost rises in stairs, so every budget is compared."""
+        worth = {
+            node: node.reach - price * self.costs.row_s(tree.position)
+            for tree, nodes in candidates.items()
+            for node in nodes
+        }
+        ranked = sorted(worth, key=worth.__getitem__, reverse=True)
+        gain, best, budget = 0.0, -price * self.costs.seconds(base_rows), 0
+        for count, node in enumerate(ranked, 1):
+            gain += worth[node]
+            if (profit := gain - price * self.costs.seconds(base_rows + count)) > best:
+                best, budget = profit, count
+        return ranked[:budget]

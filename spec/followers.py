@@ -1,0 +1,46 @@
+"""The drafters and observers of one engine. Answers never depend on them, so one that fails is simply dropped."""
+
+import logging
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from draftwood.spec.drafter import Commit, Drafter, Observer
+from draftwood.spec.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+
+class Followers:
+    def __init__(self, drafters: Iterable[Drafter]) -> None:
+        self.drafters = sorted(drafters, key=lambda drafter: drafter.costly)  # a free guess may spare a pass
+        self.observers: list[Observer] = []  # these are the caller's own, and their errors are raised
+
+    @property
+    def taps(self) -> set[int]:
+        return {tap for follower in (*self.drafters, *self.observers) for tap in follower.taps}
+
+    @contextmanager
+    def guard(self, drafter: Drafter) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.drafters.remove(drafter)
+            place = traceback.extract_tb(error.__traceback__)[-1]  # the message itself might quote a prompt
+            log.error("dropped the %s drafter: %s at %s:%s", drafter.name, type(error).__name__, place[0], place[1])
+
+    def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
+        for drafter in list(self.drafters):
+            with self.guard(drafter):
+                drafter.commit(commits, states)
+        for observer in self.observers:
+            observer.commit(commits, states)
+
+    def release(self, sequence: Sequence) -> None:
+        for drafter in list(self.drafters):
+            with self.guard(drafter):
+                drafter.release(sequence)
+        for observer in self.observers:
+            observer.release(sequence)

@@ -1,0 +1,168 @@
+"""The kernel interface on the C++ in `native/`. Activations are contiguous float32 throughout."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftwood.verify_kernels.batch import Batch
+from draftwood.verify_kernels.cpu.arena import Arena
+from draftwood.verify_kernels.cpu.machine import choose_instruction_set, usable_cores
+from draftwood.verify_kernels.errors import UnsupportedError
+from draftwood.verify_kernels.interface import AttentionSpec, Draw, Norm, Ranking
+
+PACK_ROWS = 2048  # widened at a time while loading, to bound memory
+NO_WINDOW = 1 << 30
+FLOAT = torch.float32
+
+
+def address(x: Tensor, *shape: int) -> int:
+    if x.shape != shape or x.dtype is not FLOAT or not x.is_contiguous():
+        raise ValueError(f"expected contiguous float32 of {shape}, not {x.dtype} of {tuple(x.shape)}")
+    return x.data_ptr()
+
+
+class CpuLinear:
+    def __init__(self, native: Any, memory: Tensor, outputs: int, inputs: int, norm: Norm | None) -> None:
+        self.native, self.memory, self.norm = native, memory, norm  # the C++ holds their addresses
+        self.outputs, self.inputs = outputs, inputs
+        native.use_memory(memory.data_ptr())
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        rows = x.shape[0]
+        if add_to is None:
+            out = torch.empty(rows, self.outputs, dtype=FLOAT)
+            self.native.run(address(x, rows, self.inputs), rows, out.data_ptr(), False)
+            return out
+        self.native.run(address(x, rows, self.inputs), rows, address(add_to, rows, self.outputs), True)
+        return add_to
+
+    def replace_rows(self, rows: Sequence[int], weight: Tensor, bias: Tensor | None = None) -> None:
+        for at in range(0, len(rows), PACK_ROWS):
+            part = slice(at, at + PACK_ROWS)
+            wide = weight[part].to("cpu", FLOAT).contiguous()
+            biases = None if bias is None else bias[part].to("cpu", FLOAT).contiguous()
+            count = len(rows[part])
+            self.native.set_rows(
+                list(rows[part]), address(wide, count, self.inputs), 0 if biases is None else address(biases, count)
+            )
+
+
+class CpuAttention:
+    def __init__(self, cache: "CpuCache", layer: int, spec: AttentionSpec) -> None:
+        self.cache, self.kernels, self.spec = cache, cache.kernels, spec
+        self.query_width, self.kv_width = spec.heads * spec.head_dim, 2 * spec.kv_heads * spec.head_dim
+        rope = address(spec.rope, len(spec.rope), spec.head_dim)
+        norms = self.kernels.native_norm(spec.q_norm), self.kernels.native_norm(spec.k_norm)
+        self.native = self.kernels.native.Attention(
+            cache.native, layer, spec.heads, rope, min(spec.window or NO_WINDOW, NO_WINDOW), spec.first_key, *norms
+        )
+
+    def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
+        rows, native_batch = self.kernels.native_batch(batch)
+        out = torch.empty(rows, self.query_width, dtype=FLOAT)
+        self.native.run(address(qkv, rows, self.query_width + self.kv_width), native_batch, out.data_ptr())
+        return out
+
+    def store(self, kv: Tensor, batch: Batch) -> None:
+        rows, native_batch = self.kernels.native_batch(batch)
+        self.native.run(address(kv, rows, self.kv_width), native_batch, 0)
+
+
+class CpuCache:
+    def __init__(self, kernels: "CpuKernels", data: Tensor, native: Any) -> None:
+        self.kernels, self.data, self.native = kernels, data, native
+
+    def attention(self, layer: int, spec: AttentionSpec) -> CpuAttention:
+        return CpuAttention(self, layer, spec)
+
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self.native.move(list(sources), list(targets))
+
+
+class CpuKernels:
+    device = torch.device("cpu")
+
+    def __init__(self, dtype: torch.dtype = FLOAT, threads: int | None = None, isa: str | None = None) -> None:
+        isa, threads = choose_instruction_set(isa), threads or usable_cores()
+        self.name, self.dtype = f"cpu ({isa}, {threads} thread{'s' * (threads > 1)})", dtype
+        self.native = importlib.import_module(f"draftwood.verify_kernels.cpu._{isa}")
+        self.native.set_threads(threads)
+        torch.set_num_threads(threads)
+        self.arena = Arena()
+        self.last_batch: tuple[Batch | None, tuple[int, Any]] = (None, (0, None))
+
+    def format(self, name: str, plain: str, allowed: tuple[str, ...], what: str) -> Any:
+        if name != plain and name not in allowed:
+            raise UnsupportedError(f"a CPU cannot run {name} {what}; use {' or '.join(allowed)}")
+        return self.native.Format[str(self.dtype).removeprefix("torch.") if name == plain else name]
+
+    def native_norm(self, norm: Norm | None) -> Any:
+        return self.native.Norm(address(norm.weight, len(norm.weight)), norm.eps) if norm else self.native.Norm(0, 0.0)
+
+    def native_batch(self, batch: Batch) -> tuple[int, Any]:
+        """Every layer of a pass brings the same batch."""
+        last, converted = self.last_batch
+        if last is not batch:
+            tensors = (batch.trunks, batch.branches, batch.positions, batch.slots, batch.row_starts, batch.pages)
+            if not all(tensor.dtype is torch.int64 and tensor.is_contiguous() for tensor in tensors):
+                raise ValueError("a batch is made of contiguous int64 tensors")
+            converted = batch.slots.shape[0], self.native.Batch(*(t.data_ptr() for t in tensors), *batch.pages.shape)
+            self.last_batch = batch, converted
+        return converted
+
+    def linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        quantize: str = "none",
+        wide: bool = False,
+    ) -> CpuLinear:
+        outputs, inputs = len(weight) // (2 if gated else 1), weight.shape[1]
+        stored = self.format(quantize, "none", ("int8", "int4"), "weights")
+        native = self.native.Linear(stored, outputs, inputs, gated, self.native_norm(norm))
+        linear = CpuLinear(native, self.arena.take(native.bytes()), outputs, inputs, norm)
+        linear.replace_rows(range(len(weight)), weight, bias)
+        return linear
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        out, shape = torch.empty_like(x), (x.shape[0], norm.weight.shape[0])
+        self.native_norm(norm).apply(address(x, *shape), *shape, out.data_ptr())
+        return out
+
+    def native_cache(self, at: int, layers: int, pages: int, kv_heads: int, head_dim: int, kv_dtype: str) -> Any:
+        if head_dim % 16 or head_dim > self.native.MAX_HEAD_DIM:
+            raise UnsupportedError(
+                f"the CPU kernels need a head size that is a multiple of 16, up to {self.native.MAX_HEAD_DIM}, not "
+                f"{head_dim}; --backend reference runs any"
+            )
+        return self.native.Cache(self.format(kv_dtype, "auto", ("int8",), "KV"), at, layers, pages, kv_heads, head_dim)
+
+    def kv_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> CpuCache:
+        size = layers * pages * self.page_bytes(kv_heads, head_dim, kv_dtype)
+        data = Arena().take(size).zero_().view(layers, pages, -1)  # touched now, so that no step waits for a fault
+        return CpuCache(self, data, self.native_cache(data.data_ptr(), layers, pages, kv_heads, head_dim, kv_dtype))
+
+    def page_bytes(self, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> int:
+        return int(self.native_cache(0, 1, 1, kv_heads, head_dim, kv_dtype).page_bytes())
+
+    def draw(self, logits: Tensor, how: Draw, position: int) -> int:
+        size = logits.shape[0]
+        temperature, top_k, top_p, min_p, seed = how
+        token = self.native.draw(
+            address(logits, size), size, temperature, min(top_k, size), top_p, min_p, seed, position
+        )
+        if token < 0:
+            raise FloatingPointError("no token has a finite logit")
+        return int(token)
+
+    def rank(self, logits: Tensor, count: int) -> Ranking:
+        return Ranking(*self.native.rank(address(logits, *logits.shape), *logits.shape, count))
+
+    def synchronize(self) -> None:
+        """Every kernel has finished by the time it returns."""

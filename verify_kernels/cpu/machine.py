@@ -1,0 +1,50 @@
+"""What this machine really offers a process: its instruction sets, cores and memory."""
+
+import importlib
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+from draftwood.verify_kernels.errors import UnsupportedError
+
+CGROUP = Path("/sys/fs/cgroup")
+
+
+def instruction_sets() -> list[str]:
+    """The builds of the kernels that run here, best first."""
+    return list(importlib.import_module("draftwood.verify_kernels.cpu._features").usable)
+
+
+def choose_instruction_set(wanted: str | None = None) -> str:
+    usable = instruction_sets()
+    name = wanted or os.environ.get("DRAFTWOOD_ISA") or usable[0]
+    if name not in usable:
+        raise UnsupportedError(f"this CPU cannot run the {name} kernels; DRAFTWOOD_ISA may be {', '.join(usable)}")
+    return name
+
+
+def read_numbers(*files: Path) -> list[int]:
+    """Empty where a file is missing or says that there is no limit."""
+    try:
+        numbers = [int(word) for file in files for word in file.read_text().split()]
+    except (OSError, ValueError):
+        return []
+    return numbers if all(number > 0 for number in numbers) else []
+
+
+def usable_cores(cgroup: Path = CGROUP) -> int:
+    """Physical cores, within the affinity mask and a container's quota. One thread too many stalls every barrier."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    siblings = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in allowed]
+    cores = len({file.read_text() if file.exists() else file for file in siblings}) or psutil.cpu_count(False) or 1
+    quota = read_numbers(cgroup / "cpu.max")
+    quota = quota or read_numbers(cgroup / "cpu/cpu.cfs_quota_us", cgroup / "cpu/cpu.cfs_period_us")
+    return max(1, min(cores, math.floor(quota[0] / quota[1]))) if quota else cores
+
+
+def free_memory_bytes(cgroup: Path = CGROUP) -> int:
+    limits = read_numbers(cgroup / "memory.max") + read_numbers(cgroup / "memory/memory.limit_in_bytes")
+    used = psutil.Process().memory_info().rss
+    return int(min([psutil.virtual_memory().available, *(limit - used for limit in limits)]))
