@@ -1,0 +1,79 @@
+"""What a load test sends: real prompts, or text cut to given lengths."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from draftwood.evals.load.client import Endpoint, Job
+
+PROMPT_LOGNORMAL = (6.2, 0.8)  # the mean and deviation of the logarithm of a length in tokens
+OUTPUT_LOGNORMAL = (5.5, 0.7)
+CONTEXT_SHARE = 0.9  # lengths are estimated without a tokenizer, so they stay clear of the limit
+PROBE_WORDS = 256
+
+# Common enough to be one token each in most vocabularies.
+WORDS = """time year people way day man thing woman life child world school state family student group country problem
+hand part place case week company system program question work number night point home water room mother area money
+story fact month right study book eye job word business side kind head house service friend father power hour game line
+end member law car city name team minute idea body back parent face level office door health person art war history
+party result change morning reason girl moment air teacher force""".split()  # noqa: SIM905
+
+Messages = list[dict[str, Any]]
+
+
+def real_jobs(conversations: Sequence[Messages], max_tokens: int) -> Iterator[Job]:
+    """The prompts in order, for ever. Each later lap is marked, or the server's prefix cache would answer it."""
+    for lap in count(1):
+        for first, *rest in conversations:
+            marked = {**first, "content": f"({lap}) {first.get('content') or ''}"}
+            yield Job([first if lap == 1 else marked, *rest], max_tokens)
+
+
+def poisson(jobs: Iterator[Job], rate: float, total: int, random: np.random.Generator) -> list[Job]:
+    """A Poisson process, given that `total` arrivals fall in `total / rate` seconds, so that the rate is as asked."""
+    times_s = np.sort(random.uniform(0, total / rate, total))
+    return [next(jobs)._replace(at_s=float(at_s)) for at_s in times_s]
+
+
+@dataclass
+class Filler:
+    """Writes prompts of about a given length in tokens, from the user's text or from random words."""
+
+    words: Sequence[str]
+    random: np.random.Generator
+    context_tokens: int | None = None
+    template_tokens: float = 0.0
+    tokens_per_word: float = 1.0
+
+    @classmethod
+    def of(cls, conversations: Sequence[Messages], random: np.random.Generator, context_tokens: int | None) -> "Filler":
+        words = [word for chat in conversations for turn in chat for word in str(turn.get("content") or "").split()]
+        return cls(words or random.choice(WORDS, 2**16).tolist(), random, context_tokens)
+
+    def calibrate(self, endpoint: Endpoint) -> None:
+        """Learn the server's tokenizer and template from the usage that it reports for two prompts."""
+        most = min(PROBE_WORDS, max((self.context_tokens or 2**20) // 16, 2))
+        sample = [self.words[at] for at in self.random.integers(len(self.words), size=most)]
+        short, long = (endpoint.ask(Job(user(words), 1)).prompt_tokens for words in (sample[:1], sample))
+        if long > short:
+            self.tokens_per_word = (long - short) / (most - 1)
+            self.template_tokens = short - self.tokens_per_word
+
+    def job(self, prompt_tokens: int, output_tokens: int, at_s: float = 0.0) -> Job:
+        shrink = min(1.0, CONTEXT_SHARE * (self.context_tokens or np.inf) / max(prompt_tokens + output_tokens, 1))
+        total = max(1, round((prompt_tokens * shrink - self.template_tokens) / self.tokens_per_word))
+        start = int(self.random.integers(len(self.words)))
+        salt = self.random.choice(WORDS, min(total, 3)).tolist()  # so that no two prompts share a prefix
+        words = salt + [self.words[(start + at) % len(self.words)] for at in range(total - len(salt))]
+        return Job(user(words), max(1, int(output_tokens * shrink)), True, at_s)
+
+    def lognormal_jobs(self, prompt: Sequence[float], output: Sequence[float]) -> Iterator[Job]:
+        while True:
+            yield self.job(*(round(self.random.lognormal(*shape)) for shape in (prompt, output)))
+
+
+def user(words: Sequence[str]) -> Messages:
+    return [{"role": "user", "content": " ".join(words)}]
