@@ -1,1 +1,20 @@
 """An LLM server built around speculative decoding."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from draftwood.spec.errors import RequestError, UserError
+
+if TYPE_CHECKING:
+    from draftwood.llm import LLM, Completion
+
+__all__ = ["LLM", "Completion", "RequestError", "UserError"]
+
+
+def __getattr__(name: str) -> Any:
+    """Every process imports this package, and most of them need none of the Python API's dependencies."""
+    if name in __all__:
+        return getattr(importlib.import_module("draftwood.llm"), name)
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("draftwood")
+    raise AttributeError(f"module 'draftwood' has no attribute {name!r}")

@@ -63,7 +63,9 @@ class Tokenizer:
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **template_kwargs: Any) -> str:
         if not self.hf.chat_template:
-            raise RequestError("this model has no chat template; send a plain prompt, or set --chat-template", "messages")
+            raise RequestError(
+                "this model has no chat template; send a plain prompt, or set --chat-template", "messages"
+            )
         template_kwargs.setdefault("add_generation_prompt", not template_kwargs.get("continue_final_message"))
         try:
             return self.hf.apply_chat_template(list(messages), tokenize=False, **template_kwargs)
@@ -98,12 +100,12 @@ class Tokenizer:
 
 def tokenizer_folder(model: str) -> Path:
     """A peft adapter that brings no tokenizer uses its base's."""
-    folder = find(model)
+    folder = find(model, weights=False)
     adapter = folder / "adapter_config.json"
     if not adapter.exists() or any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model")):
         return folder
     try:
-        return find(json.loads(adapter.read_bytes())["base_model_name_or_path"])
+        return find(json.loads(adapter.read_bytes())["base_model_name_or_path"], weights=False)
     except (json.JSONDecodeError, KeyError, TypeError):
         raise UserError(f"{adapter} does not name a base model") from None
 

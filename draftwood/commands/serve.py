@@ -1,0 +1,90 @@
+"""`draftwood serve`."""
+
+import argparse
+import asyncio
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+
+from draftwood.commands.config_file import fill_from_file
+from draftwood.commands.engine_flags import add_engine_flags, engine_settings
+from draftwood.server.backend import Backend
+from draftwood.server.listener import listen
+from draftwood.server.settings import Capture, ServerConfig
+from draftwood.server.supervisor import Supervisor
+from draftwood.server.worker import load_engine
+from draftwood.spec.config import EngineConfig
+from draftwood.spec.errors import UserError
+from draftwood.spec.tokenizer import Tokenizer
+from draftwood.training.traffic import TrafficWriter
+
+KEY_VARIABLE = "DRAFTWOOD_API_KEY"
+CAPTURE_MAX_MB = 1024
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_engine_flags(parser)
+    add = parser.add_argument_group("server").add_argument
+    add("--config", type=Path, metavar="FILE", help="these flags in TOML, YAML or JSON; the command line wins")
+    add("--host", help=f"the address to listen on (default: {ServerConfig.host})")
+    add("--port", type=int, help=f"0 takes any free one (default: {ServerConfig.port})")
+    add("--served-model-name", action="append", metavar="NAME", help="may be repeated (default: MODEL)")
+    add("--chat-template", metavar="FILE", help="a Jinja template in place of the model's own")
+    add("--api-key", metavar="KEY", help=f"guards all but health and metrics (default: ${KEY_VARIABLE}, or none)")
+    add("--max-queue", type=int, help=f"requests that may wait before a 429 (default: {ServerConfig.max_queue})")
+    add("--request-timeout-s", type=float, help="a deadline for every request (default: none)")
+    add("--drain-timeout-s", type=float, help=f"how long SIGTERM waits (default: {ServerConfig.drain_timeout_s:g})")
+    add("--wandb", metavar="PROJECT", help="log acceptance, throughput and latency to this W&B project")
+    add("--capture", type=Path, metavar="DIR", help="record prompts and answers here, for `draftwood distill`")
+    add("--capture-max-mb", type=float, metavar="MB", help=f"stop recording at this size (default: {CAPTURE_MAX_MB})")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.config:
+        fill_from_file(args, args.config, add_arguments)
+    engine = EngineConfig(**engine_settings(args))
+    config = server_config(args, engine)
+    with listen(config.host, config.port) as listener, open_capture(args, engine) as capture:
+        from draftwood.server.lifecycle import serve  # slow, so after the mistakes that can be reported at once
+
+        tokenizer = partial(load_tokenizer, engine.model, args.chat_template)
+        asyncio.run(serve(config, listener, choose_backend(args, engine), tokenizer, capture))
+
+
+def server_config(args: argparse.Namespace, engine: EngineConfig) -> ServerConfig:
+    settings = {"served_model_name": [engine.model], "api_key": os.environ.get(KEY_VARIABLE)}
+    given = {field.name: value for field in fields(ServerConfig) if (value := getattr(args, field.name)) is not None}
+    return ServerConfig(**(settings | given | {"max_num_seqs": engine.max_num_seqs}))
+
+
+def choose_backend(args: argparse.Namespace, engine: EngineConfig) -> Backend:
+    return Supervisor(partial(load_engine, engine))
+
+
+@contextmanager
+def open_capture(args: argparse.Namespace, engine: EngineConfig) -> Iterator[Capture | None]:
+    max_mb = CAPTURE_MAX_MB if args.capture_max_mb is None else args.capture_max_mb
+    if not 0 < max_mb < math.inf:
+        raise UserError(f"capture_max_mb must be above 0, not {max_mb}")
+    if args.capture is None:
+        yield None
+        return
+    with closing(TrafficWriter(args.capture.expanduser(), engine.model, int(max_mb * 2**20))) as writer:
+        yield writer.record
+
+
+def load_tokenizer(model: str, chat_template: str | None) -> Tokenizer:
+    """transformers imports torch wherever it finds it, which would cost the front end 235 MB and seconds."""
+    if "torch" in sys.modules:
+        return Tokenizer.load(model, chat_template)
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would say that torch is missing
+    try:
+        return Tokenizer.load(model, chat_template)
+    finally:
+        del sys.modules["torch"]

@@ -1,0 +1,131 @@
+"""The state that routes share, and admission: which requests get in, and until when."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+from draftwood.server.backend import Backend
+from draftwood.server.bodies import Generation
+from draftwood.server.call import Call
+from draftwood.server.choice import Choice
+from draftwood.server.dashboard import Monitor
+from draftwood.server.errors import CLIENT_LEFT, ApiError
+from draftwood.server.metrics import Metrics, Timings
+from draftwood.server.settings import Capture, ServerConfig
+from draftwood.server.translator import Translator
+from draftwood.server.visit import Visit
+from draftwood.spec.report import StepStats
+from draftwood.spec.request import ModelInfo
+
+T = TypeVar("T")
+
+PREPARING_THREADS = 4  # so that a few long prompts being tokenized cannot hold up short ones
+
+
+class Service:
+    def __init__(self, config: ServerConfig, backend: Backend, capture: Capture | None = None) -> None:
+        self.config, self.backend, self._capture = config, backend, capture
+        self.started = int(time.time())
+        self.draining = False
+        self.metrics = Metrics(config.served_model_name[0], self._count_admitted)
+        self.monitor = Monitor(model=config.served_model_name[0], wandb_project=config.wandb)
+        self._translator: Translator | None = None
+        self._calls: set[Call] = set()
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._threads = ThreadPoolExecutor(PREPARING_THREADS, "prepare")
+
+    def open(self, translator: Translator) -> None:
+        self._translator = translator
+
+    def on_ready(self, info: ModelInfo) -> None:
+        self.metrics.on_ready(info)
+        self.monitor.start(info)
+
+    def on_step(self, stats: StepStats) -> None:
+        self.metrics.on_step(stats)
+        self.monitor.on_step(stats)
+
+    @property
+    def translator(self) -> Translator:
+        if self._translator is None:
+            raise ApiError(503, "The model is loading.", code="loading")
+        return self._translator
+
+    def check_ready(self) -> None:
+        if self.draining:
+            raise ApiError(503, "The server is shutting down.", code="draining")
+        if self.translator and not self.backend.ready:
+            raise ApiError(503, "The engine is restarting.", code="engine_restarting")
+
+    def check_room(self, choices: int = 1) -> None:
+        """An idle server takes any one request, or a large batch could never get in."""
+        self.check_ready()
+        admitted = self._count_admitted()
+        if admitted and admitted + choices > self.config.max_num_seqs + self.config.max_queue:
+            raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
+
+    def name_for(self, model: str | None) -> str:
+        names = self.config.served_model_name
+        if model and model not in names:
+            message = f"That model does not exist. This server has: {', '.join(names)}."
+            raise ApiError(404, message, "model", "model_not_found")
+        return model or names[0]
+
+    async def off_loop(self, work: Callable[[], T]) -> T:
+        """For work that grows with the body, which would otherwise stall every stream."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    @contextmanager
+    def admit(self, choices: list[Choice], body: Generation, visit: Visit) -> Iterator[Call]:
+        """However the block is left, the engine holds nothing of this call afterwards."""
+        self.check_room(len(choices))
+        call = Call(self.backend, self.metrics, choices, body.stream, visit.start_s)
+        self._calls.add(call)
+        self._idle.clear()
+        deadline = None
+        if limit_s := min(filter(None, (body.timeout, self.config.request_timeout_s)), default=None):
+            late = ApiError(408, f"The request passed its deadline of {limit_s:g} s.", "timeout", "deadline_exceeded")
+            deadline = asyncio.get_running_loop().call_later(
+                visit.start_s + limit_s - time.monotonic(), call.fail, late
+            )
+        try:
+            yield call
+        finally:
+            if deadline:
+                deadline.cancel()
+            call.fail(ApiError(CLIENT_LEFT, "The client left."))
+            self._calls.remove(call)
+            if not self._calls:
+                self._idle.set()
+            visit.timings = call.timings()
+            if call.error:
+                visit.status = call.error.status
+            else:
+                self._record(call, visit.timings)
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for the others, up to the deadline."""
+        self.draining = True
+        try:
+            await asyncio.wait_for(self._idle.wait(), self.config.drain_timeout_s)
+        except TimeoutError:
+            self.fail_all()
+
+    def fail_all(self) -> None:
+        self.draining = True
+        for call in self._calls:
+            call.fail(ApiError(503, "The server shut down before this answer was complete.", code="draining"))
+
+    def _count_admitted(self) -> int:
+        return sum(len(call.unfinished) for call in self._calls)
+
+    def _record(self, call: Call, timings: Timings) -> None:
+        self.metrics.on_request(timings)
+        self.monitor.on_request(timings.first_token_s or 0.0, timings.token_s, timings.queue_s)
+        if self._capture:
+            for choice in call.choices:
+                self._capture(choice.request.prompt, choice.tokens)

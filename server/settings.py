@@ -1,0 +1,37 @@
+"""The front end's settings."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from draftwood.spec.errors import UserError
+
+Capture = Callable[[list[int], list[int]], None]  # takes a prompt and its answer, and never blocks
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    served_model_name: list[str]  # the first is the one that metrics carry
+    max_num_seqs: int  # how many of the admitted requests can run at once
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    max_queue: int = 256
+    request_timeout_s: float | None = None
+    drain_timeout_s: float = 30.0
+    wandb: str | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port <= 65535:
+            raise UserError(f"port must be between 0 and 65535, not {self.port}")
+        for name in ("max_queue", "drain_timeout_s"):
+            if not 0 <= getattr(self, name) < math.inf:
+                raise UserError(f"{name} must be 0 or more, not {getattr(self, name)}")
+        if self.request_timeout_s is not None and not 0 < self.request_timeout_s < math.inf:
+            raise UserError(f"request_timeout_s must be above 0, not {self.request_timeout_s}")
+        # An unset shell variable must not open the server to everyone.
+        if self.api_key is not None and not self.api_key.strip():
+            raise UserError("api_key is empty; leave it out to serve without a key")
+        for name, values in (("host", [self.host]), ("served_model_name", self.served_model_name)):
+            if not all(values):
+                raise UserError(f"{name} is empty")
