@@ -1,5 +1,6 @@
 import json
 import math
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -60,7 +61,7 @@ def test_a_perfect_draft_fills_its_chain(eval_model):
     config = EngineConfig(model=eval_model, draft="off", kv_cache_gb=0.01, threads=1, tree_rows=4)
     plain, prompts = build_engine(config), [Prompt([n] * 20, "any") for n in range(5, 9)]
     texts = {answer.prompt.digest: answer.text for answer in answer_all(plain, prompts, 13, temperature=1)}
-    drafter = RightDrafter({str(number): texts[prompt.digest] for number, prompt in enumerate(prompts, 1)})
+    drafter = RightDrafter(defaultdict(list, {str(n): texts[prompt.digest] for n, prompt in enumerate(prompts, 1)}))
     answers = list(answer_all(assemble(config, plain.model, [drafter], "right"), prompts, 13, temperature=1))
     assert all(answer.steps == math.ceil(answer.tokens / 4) for answer in answers)
     assert [depth["acceptance"] for depth in summarize(answers, 1)["depths"]] == [1, 1, 1]
