@@ -103,64 +103,76 @@ struct Attention {
             return cache.at<T>(layer, batch.pages[int64_t(share.sequence) * batch.most_pages + index], kv_head);
         };
 
-        static thread_local Scratch scratch;
-        int width = round_up(dim, PANEL), span = round_up(end - base, 2 * PANEL) + 16;  // rows fall in different sets
-        float* memory = scratch.take<float>(int64_t(count) * (2 * width + span + 1));
-        Strided<float> queries{memory, width}, sums{queries[count], width}, scores{sums[count], span};
-        float* totals = scores[count];
-        alignas(64) float wide[MAX_HEAD_DIM * PANEL];
-        int half_bytes = PAGE_TOKENS * dim * sizeof(T);
+        // An odd stride spreads one query's strips over the cache sets.
+        int strips = ceil_div(dim, PANEL), stride = count | 1, bytes = PAGE_TOKENS * dim * sizeof(T);
+        static thread_local Scratch scratch, totals_scratch;
+        Strided<Strip> queries{scratch.take<Strip>(stride * (2 * strips + ceil_div(end - base, PANEL))), stride};
+        Strided<Strip> sums = queries.from(strips, 0), scores = sums.from(strips, 0);
+        float* totals = totals_scratch.take<float>(count);
+        alignas(64) Strip wide[MAX_HEAD_DIM];
+        auto prefetch = [&](const T* one, const T* other) {
+            int64_t gap = (other - one) * int64_t(sizeof(T));
+            return Prefetch(one, gap, bytes / 2, bytes / 2, float_prefetches(count, dim));
+        };
 
         for (int q = 0; q < count; q++) {
             int row = share.first + q / group, head = kv_head * group + q % group;
-            encode<T>(input[row] + head * dim, q_norm, batch.positions[row], LOG2_E / std::sqrt(float(dim)), queries[q]);
+            encode<T>(input[row] + head * dim, q_norm, batch.positions[row], LOG2_E / std::sqrt(float(dim)), wide[0]);
+            for (int s = 0; s < strips; s++) std::memcpy(queries[s][q], wide[s], sizeof(Strip));
         }
         for (int key = base; key < end; key += PANEL) {
-            fetch(page(key + PANEL).keys, half_bytes);
-            page(key).read_keys({wide, PANEL});
-            page(key + PAGE_TOKENS).read_keys({wide + PAGE_TOKENS, PANEL});
-            float_product(scores.from(0, key - base), queries, {wide, PANEL}, count, dim, false,
-                          page(key + PANEL + PAGE_TOKENS).keys, half_bytes);
+            page(key).read_keys(wide, 0);
+            page(key + PAGE_TOKENS).read_keys(wide, PAGE_TOKENS);
+            Prefetch ahead = key + PANEL < end ? prefetch(page(key + PANEL).keys, page(key + PANEL + PAGE_TOKENS).keys)
+                                               : prefetch(page(base).values(), page(base + PAGE_TOKENS).values());
+            for (int s = 0; s < strips; s++)
+                float_product(scores[(key - base) / PANEL], queries[s], wide + s * PANEL, count,
+                              std::min(dim - s * PANEL, PANEL), s > 0, ahead);
         }
-        for (int q = 0; q < count; q++) totals[q] = soften(scores[q], batch, share.first + q / group, base, end);
-        if (width > dim) std::fill_n(wide, PANEL * width, 0);
+        for (int q = 0; q < count; q++) totals[q] = soften(scores.from(0, q), batch, share.first + q / group, base, end);
+        if (dim % PANEL) std::memset(wide, 0, strips * PANEL * sizeof(Strip));
         for (int key = base; key < end; key += PANEL) {
-            page(key).read_values({wide, width});
-            page(key + PAGE_TOKENS).read_values({wide + PAGE_TOKENS * width, width});
-            int skipped = std::max(first - key, 0), depth = std::min(end - key, PANEL) - skipped;
-            for (int d = 0; d < width; d += PANEL)
-                float_product(sums.from(0, d), scores.from(0, key - base + skipped), {wide + skipped * width + d, width},
-                              count, depth, key > base, page(key + PANEL + d / PANEL % 2 * PAGE_TOKENS).values(), half_bytes);
+            page(key).read_values(wide);
+            page(key + PAGE_TOKENS).read_values(wide + PAGE_TOKENS);
+            int depth = round_up(std::min(end - key, PANEL), 4);
+            Prefetch ahead = prefetch(page(key + PANEL).values(), page(key + PANEL + PAGE_TOKENS).values());
+            for (int s = 0; s < strips; s++) {
+                // Slots outside the keys may hold anything, and zero times NaN is not zero.
+                for (int k = 0; k < first - key; k++) std::memset(wide[s * PANEL + k], 0, sizeof(Strip));
+                for (int k = end - key; k < depth; k++) std::memset(wide[s * PANEL + k], 0, sizeof(Strip));
+                float_product(sums[s], scores[(key - base) / PANEL], wide + s * PANEL, count, depth, key > base, ahead);
+            }
         }
         for (int q = 0; q < count; q++) {
             float* to = out[share.first + q / group] + (kv_head * group + q % group) * dim;
-            for (int d = 0; d < dim; d += LANES) store(to + d, load(sums[q] + d) * (1 / totals[q]));
+            for (int d = 0; d < dim; d += LANES) store(to + d, load(sums[d / PANEL][q] + d % PANEL) * (1 / totals[q]));
         }
-    }
-
-    static void fetch(const void* from, int bytes) {
-        for (int at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char*>(from) + at, 0, 2);
     }
 
     // Turns the scores of keys `base` to `end` into weights, with zero for each hidden key. Returns their total.
-    float soften(float* scores, const Batch& batch, int row, int base, int end) const {
+    float soften(Strided<Strip> strips, const Batch& batch, int row, int base, int end) const {
+        auto score = [&](unsigned key) -> float& { return (*strips[key / PANEL])[key % PANEL]; };
         int first = first_seen(batch, row) - base, trunk = batch.trunks[row] - base, seen = trunk;
         uint64_t branch = batch.branches[row];
-        for (uint64_t bits = branch; bits; bits &= bits - 1) scores[seen++] = scores[trunk + std::countr_zero(bits)];
-        int stop = round_up(seen, LANES);
-        std::fill(scores, scores + first, -INF);
-        std::fill(scores + seen, scores + stop, -INF);
-        Floats tops = splat(-INF), total{};
-        for (int i = 0; i < stop; i += LANES) tops = max(tops, load(scores + i));
-        float top = max_lanes(tops);
-        for (int i = 0; i < stop; i += LANES) {
-            Floats weights = exp2(load(scores + i) - top);
-            store(scores + i, weights);
-            total += weights;
-        }
-        std::fill(scores + std::min(stop, end - base), scores + end - base, 0);
+        for (uint64_t bits = branch; bits; bits &= bits - 1) score(seen++) = score(trunk + std::countr_zero(bits));
+        int stop = ceil_div(seen, PANEL);
+        for (int key = 0; key < first; key++) score(key) = -INF;
+        std::fill(&score(seen - 1) + 1, *strips[stop - 1] + PANEL, -INF);
+        Floats tops[PANEL / LANES], total{};
+        std::fill_n(tops, PANEL / LANES, splat(-INF));
+        for (int s = 0; s < stop; s++)
+            UNROLL for (int v = 0; v < PANEL / LANES; v++) tops[v] = max(tops[v], load(*strips[s] + v * LANES));
+        UNROLL for (Floats part : tops) tops[0] = max(tops[0], part);
+        float top = max_lanes(tops[0]);
+        for (int s = 0; s < stop; s++)
+            UNROLL for (int i = 0; i < PANEL; i += LANES) {
+                Floats weights = exp2(load(*strips[s] + i) - top);
+                store(*strips[s] + i, weights);
+                total += weights;
+            }
+        for (int s = stop; s * PANEL < end - base; s++) std::memset(*strips[s], 0, sizeof(Strip));
         for (uint64_t bits = branch; bits; bits ^= std::bit_floor(bits))
-            scores[trunk + std::bit_width(bits) - 1] = std::exchange(scores[--seen], 0);
+            score(trunk + std::bit_width(bits) - 1) = std::exchange(score(--seen), 0);
         return sum_lanes(total);
     }
 };

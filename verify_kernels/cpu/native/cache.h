@@ -35,19 +35,21 @@ struct HeadPage {
             key_steps()[token] = from.key_steps()[from_token], value_steps()[token] = from.value_steps()[from_token];
     }
 
-    INLINE void read_keys(Strided<float> out) const {
+    // Into [head_dim] strips, from that column on.
+    INLINE void read_keys(Strip* out, int column) const {
         for (int d = 0; d < head_dim; d++)
             UNROLL for (int t = 0; t < PAGE_TOKENS; t += LANES) {
                 Floats v = widen(keys + d * PAGE_TOKENS + t);
-                store(out[d] + t, SCALED ? v * load(key_steps() + t) : v);
+                store(out[d] + column + t, SCALED ? v * load(key_steps() + t) : v);
             }
     }
 
-    INLINE void read_values(Strided<float> out) const {
-        for (int t = 0; t < PAGE_TOKENS; t++)
-            for (int d = 0; d < head_dim; d += LANES) {
+    // Into [head_dim / PANEL][PANEL] strips, from `out[0]` on.
+    INLINE void read_values(Strip* out) const {
+        for (unsigned d = 0; d < unsigned(head_dim); d += LANES)
+            UNROLL for (int t = 0; t < PAGE_TOKENS; t++) {
                 Floats v = widen(values() + t * head_dim + d);
-                store(out[t] + d, SCALED ? v * value_steps()[t] : v);
+                store(out[d / PANEL * PANEL + t] + d % PANEL, SCALED ? v * value_steps()[t] : v);
             }
     }
 

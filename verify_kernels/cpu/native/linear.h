@@ -8,7 +8,7 @@ namespace ISA {
 
 class Linear {
     static constexpr int GROUP_ROWS = 192;  // their sums stay in L1, and their inputs in L2
-    static constexpr int AHEAD_BYTES = 4096;
+    static constexpr int AHEAD_BYTES = 1024;
 
     Format format;
     int outputs, inputs;
@@ -16,6 +16,7 @@ class Linear {
     Norm norm;
     int blocks = ceil_div(inputs, BLOCK), panel_outputs = gated ? PANEL / 2 : PANEL;
     int panels = ceil_div(outputs, panel_outputs);
+    int64_t stream_pieces = int64_t(panels) * blocks | 1;  // odd, so that the streams fall in different cache sets
     std::vector<float> scales = std::vector<float>(panels * PANEL), biases = scales;
 
   public:
@@ -25,7 +26,7 @@ class Linear {
         : format(format), outputs(outputs), inputs(inputs), gated(gated), norm(norm) {}
 
     int64_t bytes() const {
-        return int64_t(panels) * blocks * with_weights(format, [](auto* type) { return sizeof *type; });
+        return STREAMS * stream_pieces * with_weights(format, [](auto* type) { return sizeof *type; });
     }
 
     // `weights` is [count][inputs]. The rows of a gated layer are its gates, then its up projections.
@@ -39,23 +40,28 @@ class Linear {
             int output = rows[i] % outputs, panel = output / panel_outputs;
             int column = output % panel_outputs + rows[i] / outputs * panel_outputs;
             scales[panel * PANEL + column] = with_weights(format, [&]<class W>(W*) {
-                return W::set(static_cast<W*>(memory) + int64_t(panel) * blocks, column, padded, blocks * BLOCK);
+                return W::set(pieces<W>(panel), column, padded, blocks * BLOCK);
             });
             if (bias) biases[panel * PANEL + column] = bias[i];
         });
     }
 
     void run(const float* x, int rows, float* out, bool add) const {
-        if (rows) with_weights(format, [&]<class W>(W*) { run(static_cast<const W*>(memory), x, rows, out, add); });
+        if (rows) with_weights(format, [&]<class W>(W*) { run<W>(x, rows, out, add); });
     }
 
   private:
     template <class W>
-    void run(const W* weights, const float* x, int rows, float* out, bool add) const {
+    Strided<W> pieces(int panel) const {
+        return {static_cast<W*>(memory) + int64_t(panel) * blocks, stream_pieces};
+    }
+
+    template <class W>
+    void run(const float* x, int rows, float* out, bool add) const {
         constexpr bool bytes = std::is_same_v<W, Int8Weights> || std::is_same_v<W, Int4Weights>;
-        using Input = std::conditional_t<bytes, ByteBlock, Floats[BLOCK_VECTORS]>;
+        using Input = std::conditional_t<bytes, ByteBlock, Strip>;
         static thread_local Scratch scratch;
-        Strided<Input> ready{scratch.take<Input>(int64_t(blocks) * rows), rows};  // [blocks][rows]
+        Strided<Input> ready{scratch.take<Input>(int64_t(blocks) * rows * (bytes ? 1 : BLOCK / PANEL)), rows};
         int groups = ceil_div(rows, GROUP_ROWS), group_rows = ceil_div(rows, groups);
         bool few = rows <= 2;  // quicker to do at once than to share
         if (few)
@@ -69,9 +75,9 @@ class Linear {
             }
             panels_left.each([&](int task) {
                 int panel = task % panels, first = task / panels * group_rows, count = std::min(group_rows, rows - first);
-                alignas(64) float sums[GROUP_ROWS * PANEL];
-                std::fill_n(sums, count * PANEL, 0);
-                multiply(weights + int64_t(panel) * blocks, ready.from(0, first), count, sums);
+                alignas(64) Strip sums[GROUP_ROWS];
+                std::memset(sums, 0, count * sizeof(Strip));
+                multiply(pieces<W>(panel), ready.from(0, first), count, sums);
                 finish(sums, panel, count, out + int64_t(first) * outputs, add);
             });
         }
@@ -84,44 +90,52 @@ class Linear {
             Floats block[BLOCK_VECTORS];
             UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) block[v] = norm.at(x, b * BLOCK + v * LANES, inputs, factor);
             if constexpr (std::is_same_v<Input, ByteBlock>) ready[b]->quantize(block);
-            else std::memcpy(ready[b], block, sizeof block);
-        }
-    }
-
-    template <class T>
-    void multiply(const FloatWeights<T>* w, Strided<Floats[BLOCK_VECTORS]> x, int rows, float* sums) const {
-        alignas(64) float wide[BLOCK * PANEL];
-        for (int b = 0; b < blocks; b++) {
-            for (int i = 0; i < BLOCK * PANEL; i += LANES) store(wide + i, widen(w[b].values[0] + i));
-            Strided<float> block{reinterpret_cast<float*>(x[b]), BLOCK};
-            float_product({sums, PANEL}, block, {wide, PANEL}, rows, BLOCK, true, w + b + 2, sizeof *w);
+            else UNROLL for (int i = 0; i < BLOCK; i += LANES) store(*ready[(b * BLOCK + i) / PANEL] + i % PANEL, block[i / LANES]);
         }
     }
 
     template <class W>
-    void multiply(const W* w, Strided<ByteBlock> x, int rows, float* sums) const {
-        constexpr bool stepped = std::is_same_v<W, Int4Weights>;
-        int stride = ceil_div(sizeof *w, byte_prefetches(rows));
-        alignas(64) Int8Weights unpacked;
+    INLINE Prefetch prefetch(const W* piece, int calls) const {
+        int64_t gap = stream_pieces * sizeof(W);
+        return {reinterpret_cast<const char*>(piece) + AHEAD_BYTES, gap, 2 * gap, sizeof(W), calls};
+    }
+
+    template <class T>
+    void multiply(Strided<FloatWeights<T>> w, Strided<Strip> x, int rows, Strip* sums) const {
+        alignas(64) Strip wide[BLOCK];
         for (int b = 0; b < blocks; b++) {
-            Prefetch ahead{reinterpret_cast<const char*>(w + b) + AHEAD_BYTES, stride};
-            const Int8Weights* block = &unpacked;
-            const BFloat16* steps = nullptr;
-            if constexpr (stepped) w[b].unpack(unpacked), steps = w[b].steps;
-            else block = w + b;
+            for (int k = 0; k < PIECE; k++)
+                UNROLL for (int s = 0; s < STREAMS; s++)
+                    UNROLL for (int c = 0; c < PANEL; c += LANES) store(wide[s * PIECE + k] + c, widen(w[s][b].values[k] + c));
+            Prefetch ahead = prefetch(w[0] + b, float_prefetches(rows, BLOCK));
+            for (int k = 0; k < BLOCK; k += PANEL) float_product(sums, x[(b * BLOCK + k) / PANEL], wide + k, rows, PANEL, true, ahead);
+        }
+    }
+
+    template <class W>
+    void multiply(Strided<W> w, Strided<ByteBlock> x, int rows, Strip* sums) const {
+        constexpr bool stepped = std::is_same_v<W, Int4Weights>;
+        alignas(64) BytePiece unpacked[STREAMS];
+        alignas(64) char steps[STREAMS][sizeof Int4Weights::steps];
+        Prefetch ahead = prefetch(w[0], byte_prefetches(rows));
+        for (int b = 0; b < blocks; b++) {
+            ahead.at = reinterpret_cast<const char*>(w[0] + b) + AHEAD_BYTES;
+            Strided<const BytePiece> block{unpacked, 1};
+            if constexpr (!stepped) block = {w[0] + b, w.stride};
+            else UNROLL for (int s = 0; s < STREAMS; s++)
+                w[s][b].unpack(unpacked[s]), std::memcpy(steps[s], w[s][b].steps, sizeof steps[s]);
             each_tile<BYTE_ROWS>(rows, [&](auto height, int row) __attribute__((always_inline)) {
                 for (int column = 0; column < PANEL; column += TILE_WIDTH)
-                    byte_tile<height, stepped>(sums + row * PANEL + column, x[b] + row, block->values[0][column],
-                                               stepped ? steps + column : nullptr, ahead);
+                    byte_tile<height, stepped>(sums + row, x[b] + row, block, column, reinterpret_cast<BFloat16*>(steps), ahead);
             });
         }
     }
 
-    void finish(const float* sums, int panel, int rows, float* out, bool add) const {
+    void finish(const Strip* sums, int panel, int rows, float* out, bool add) const {
         const float *scale = &scales[panel * PANEL], *bias = &biases[panel * PANEL];
         for (int row = 0; row < rows; row++)
             for (int column = 0; column < panel_outputs; column += LANES) {
-                auto result = [&](int c) { return fma(load(sums + row * PANEL + c), load(scale + c), load(bias + c)); };
+                auto result = [&](int c) { return fma(load(sums[row] + c), load(scale + c), load(bias + c)); };
                 Floats y = gated ? silu(result(column)) * result(column + panel_outputs) : result(column);
                 int output = panel * panel_outputs + column;
                 float* to = out + int64_t(row) * outputs + output;

@@ -21,83 +21,103 @@ INLINE void each_tile(int rows, Tile tile) {
     }
 }
 
-// Asks for memory at an even pace while tiles compute, so that reading weights overlaps with using them.
-struct Prefetch {
-    const char* at;
-    int stride;
-
-    INLINE void next() {
-        __builtin_prefetch(at, 0, 2);
-        at += stride;
-    }
-};
-
 template <class T>
 struct Strided {
     T* at;
     int64_t stride;
 
     INLINE T* operator[](int64_t row) const { return at + row * stride; }
-    INLINE Strided from(int64_t row, int column) const { return {at + row * stride + column, stride}; }
+    INLINE Strided from(int64_t row, int64_t column) const { return {at + row * stride + column, stride}; }
 };
 
+// A core reads memory a quarter faster from four places at once than from one.
+constexpr int STREAMS = 4;
+
+// Asks for memory at an even pace while tiles compute, so that reading it overlaps with using it. The streams start
+// at `at`, and at `near`, `far` and `near + far` bytes from there.
+struct Prefetch {
+    const char* at;
+    int64_t near, far;
+    int stride;
+
+    Prefetch(const void* at, int64_t near, int64_t far, int bytes, int calls)
+        : at(static_cast<const char*>(at)), near(near), far(far), stride(ceil_div(bytes, calls)) {}
+
+    INLINE void next() {
+        UNROLL for (int s = 0; s < STREAMS; s++) __builtin_prefetch(at + s % 2 * near + s / 2 * far, 0, 3);
+        at += stride;
+    }
+};
+
+// Floats are kept in strips of [rows][PANEL], so that a tile's addresses are all constants.
+using Strip = float[PANEL];
+
 template <int Rows>
-[[gnu::noinline]] void float_tile(Strided<float> out, Strided<float> x, Strided<float> w, int depth, bool add,
-                                  Prefetch ahead) {
+[[gnu::noinline]] void float_tile(Strip* out, const Strip* x, const Strip* w, int column, int depth, bool add,
+                                  Prefetch& pace) {
+    Prefetch ahead = pace;
     Floats sums[Rows][TILE_VECTORS];
     UNROLL for (int r = 0; r < Rows; r++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = add ? load(out[r] + v * LANES) : Floats{};
-    for (int k = 0; k < depth; k++) {
-        Floats weights[TILE_VECTORS];
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) weights[v] = load(w[k] + v * LANES);
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = add ? load(out[r] + column + v * LANES) : Floats{};
+    _Pragma("GCC unroll 1") for (int quad = 0; quad < depth; quad += 4) {
         ahead.next();
-        UNROLL for (int r = 0; r < Rows; r++) {
-            Floats input = splat(x[r][k]);
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = fma(input, weights[v], sums[r][v]);
+        UNROLL for (int i = 0; i < 4; i++) {
+            int k = quad + i;
+            Floats weights[TILE_VECTORS];
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) weights[v] = load(w[k] + column + v * LANES);
+            UNROLL for (int r = 0; r < Rows; r++) {
+                Floats input = splat(x[r][k]);
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = fma(input, weights[v], sums[r][v]);
+            }
         }
     }
     UNROLL for (int r = 0; r < Rows; r++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) store(out[r] + v * LANES, sums[r][v]);
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) store(out[r] + column + v * LANES, sums[r][v]);
+    pace.at = ahead.at;
 }
 
-// out[rows][PANEL] (+)= x[rows][depth] @ w[depth][PANEL], while fetching `next_bytes` from `next`.
-INLINE void float_product(Strided<float> out, Strided<float> x, Strided<float> w, int rows, int depth, bool add,
-                          const void* next, int next_bytes) {
-    int steps = ceil_div(rows, FLOAT_ROWS) * (PANEL / TILE_WIDTH) * depth;
-    Prefetch ahead{static_cast<const char*>(next), int(ceil_div(next_bytes, steps))};
+// out[rows] (+)= x[rows][:depth] @ w[:depth], where depth is a multiple of 4, up to PANEL.
+INLINE void float_product(Strip* out, const Strip* x, const Strip* w, int rows, int depth, bool add, Prefetch& ahead) {
     each_tile<FLOAT_ROWS>(rows, [&](auto height, int row) {
-        for (int column = 0; column < PANEL; column += TILE_WIDTH) {
-            float_tile<height>(out.from(row, column), x.from(row, 0), w.from(0, column), depth, add, ahead);
-            ahead.at += depth * ahead.stride;
-        }
+        for (int column = 0; column < PANEL; column += TILE_WIDTH)
+            float_tile<height>(out + row, x + row, w, column, depth, add, ahead);
     });
 }
 
-// `w` is [BLOCK / 4][PANEL][4]. If Stepped, `steps` holds a scale for each output.
+INLINE int float_prefetches(int rows, int depth) { return ceil_div(rows, FLOAT_ROWS) * (PANEL / TILE_WIDTH) * depth / 4; }
+
+// One stream's part of a block of weights.
+constexpr int PIECE = BLOCK / STREAMS;
+struct BytePiece {
+    uint8_t values[PIECE / 4][PANEL][4];
+};
+
+// If Stepped, `steps` holds a scale for each output.
 template <int Rows, bool Stepped>
-INLINE void byte_tile(float* out, const ByteBlock* x, const uint8_t* w, const BFloat16* steps, Prefetch& ahead) {
+INLINE void byte_tile(Strip* out, const ByteBlock* x, Strided<const BytePiece> w, int column, const BFloat16* steps,
+                      Prefetch& ahead) {
     Ints sums[Rows][TILE_VECTORS];
     UNROLL for (int r = 0; r < Rows; r++)
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = DOT_BIAS ? splat(x[r].start) : Ints{};
-    _Pragma("GCC unroll 1") for (int k = 0; k < BLOCK; k += 4) {
-        Bytes weights[TILE_VECTORS];
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) weights[v] = load<Bytes>(w + k * PANEL + v * 4 * LANES);
-        ahead.next(), ahead.next();
-        UNROLL for (int r = 0; r < Rows; r++) {
-            Ints inputs = splat(load<int32_t>(x[r].values + k));
-            UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = dot(sums[r][v], weights[v], inputs);
+    _Pragma("GCC unroll 1") for (int quad = 0; quad < PIECE / 4; quad++)
+        UNROLL for (int s = 0; s < STREAMS; s++) {
+            Bytes weights[TILE_VECTORS];
+            UNROLL for (int v = 0; v < TILE_VECTORS; v++) weights[v] = load<Bytes>(w[s]->values[quad][column + v * LANES]);
+            if (s % 2 == 0) ahead.next();
+            UNROLL for (int r = 0; r < Rows; r++) {
+                Ints inputs = splat(load<int32_t>(x[r].values + s * PIECE + quad * 4));
+                UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = dot(sums[r][v], weights[v], inputs);
+            }
         }
-    }
     UNROLL for (int r = 0; r < Rows; r++)
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
             Floats sum = to_floats(sums[r][v]);
-            if constexpr (Stepped) sum *= widen(steps + v * LANES);
-            float* to = out + r * PANEL + v * LANES;
+            if constexpr (Stepped) sum *= widen(steps + column + v * LANES);
+            float* to = out[r] + column + v * LANES;
             store(to, fma(sum, splat(x[r].step), load(to)));
         }
 }
 
-// How often `byte_tile` asks for memory, over one block of a panel.
-INLINE int byte_prefetches(int rows) { return ceil_div(rows, BYTE_ROWS) * (PANEL / TILE_WIDTH) * (BLOCK / 2); }
+INLINE int byte_prefetches(int rows) { return ceil_div(rows, BYTE_ROWS) * (PANEL / TILE_WIDTH) * (PIECE / 2); }
 
 }  // namespace ISA

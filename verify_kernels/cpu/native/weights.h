@@ -1,33 +1,33 @@
-// How weights lie in memory: panel after panel, and in each a block for every BLOCK inputs, read front to back.
+// How weights lie in memory. A panel has a block for every BLOCK inputs, and a block has a piece in each of STREAMS
+// arrays, which are read front to back, panel after panel.
 #pragma once
 
 #include "tiles.h"
 
 namespace ISA {
 
-// `set` writes one output's weights into a panel's blocks. It may overwrite them, and returns the output's scale.
+// `set` writes one output's weights into a panel's [streams][blocks]. It may overwrite them, and returns the output's scale.
 
 template <class T>
 struct FloatWeights {
-    T values[BLOCK][PANEL];
+    T values[PIECE][PANEL];
 
-    static float set(FloatWeights* blocks, int column, float* weights, int width) {
-        for (int k = 0; k < width; k++) blocks[k / BLOCK].values[k % BLOCK][column] = T(weights[k]);
+    static float set(Strided<FloatWeights> pieces, int column, float* weights, int width) {
+        for (int k = 0; k < width; k++) pieces[k % BLOCK / PIECE][k / BLOCK].values[k % PIECE][column] = T(weights[k]);
         return 1;
     }
 };
 
 // Rotated, with one scale for each output.
-struct Int8Weights {
-    uint8_t values[BLOCK / 4][PANEL][4];
-
-    static float set(Int8Weights* blocks, int column, float* weights, int width) {
+struct Int8Weights : BytePiece {
+    static float set(Strided<Int8Weights> pieces, int column, float* weights, int width) {
         hadamard(weights, width);
         float step = byte_step(weights, width);
         for (int k = 0; k < width; k += LANES) {
             uint8_t bytes[LANES];
             store_bytes(bytes, nearest(load(weights + k) * (1 / step)) + 128);
-            for (int i = 0; i < LANES; i += 4) std::memcpy(blocks[k / BLOCK].values[(k + i) % BLOCK / 4][column], bytes + i, 4);
+            for (int i = k; i < k + LANES; i += 4)
+                std::memcpy(pieces[i % BLOCK / PIECE][i / BLOCK].values[i % PIECE / 4][column], bytes + i - k, 4);
         }
         return step;
     }
@@ -36,12 +36,12 @@ struct Int8Weights {
 // Rotated weights are close to normal, so the 16 levels are Lloyd and Max's for a normal variable, not evenly spaced.
 // Each output has a scale in each block.
 struct Int4Weights {
-    uint8_t nibbles[BLOCK / 8][PANEL][4];  // the low ones hold the first half of the block
-    BFloat16 steps[PANEL];
+    uint8_t nibbles[PIECE / 8][PANEL][4];  // the low ones hold the first half of the piece
+    BFloat16 steps[PANEL / STREAMS];
 
     static constexpr uint8_t LEVELS[16] = {1, 32, 53, 70, 84, 97, 110, 122, 134, 146, 159, 172, 186, 203, 224, 255};
 
-    INLINE void unpack(Int8Weights& out) const {
+    INLINE void unpack(BytePiece& out) const {
         auto from = &nibbles[0][0][0];
         auto to = &out.values[0][0][0];
         UNROLL for (size_t i = 0; i < sizeof nibbles; i += sizeof(Bytes)) {
@@ -51,15 +51,15 @@ struct Int4Weights {
         }
     }
 
-    static float set(Int4Weights* blocks, int column, float* weights, int width) {
+    static float set(Strided<Int4Weights> pieces, int column, float* weights, int width) {
         hadamard(weights, width);
-        for (int k = 0; k < width; k += BLOCK) blocks[k / BLOCK].set_block(column, weights + k);
+        for (int k = 0; k < width; k += BLOCK) set_block(pieces.from(0, k / BLOCK), column, weights + k);
         return 1;
     }
 
   private:
     // Tries scales around the one that fits the largest weight, and keeps the one with the least squared error.
-    void set_block(int column, const float* weights) {
+    static void set_block(Strided<Int4Weights> pieces, int column, const float* weights) {
         float widest = byte_step(weights, BLOCK), best_fit = -1;
         int32_t codes[BLOCK], best[BLOCK] = {};
         for (int trial = 0; trial < 12; trial++) {
@@ -78,11 +78,13 @@ struct Int4Weights {
             }
             float ratio = sum_lanes(along) / sum_lanes(squares), step = ratio / inverse;
             if (float fit = step / widest * (step / widest) * sum_lanes(squares); fit > best_fit) {
-                best_fit = fit, steps[column] = step;
+                best_fit = fit, pieces[column / (PANEL / STREAMS)]->steps[column % (PANEL / STREAMS)] = step;
                 std::memcpy(best, codes, sizeof best);
             }
         }
-        for (int k = 0; k < BLOCK / 2; k++) nibbles[k / 4][column][k % 4] = best[k] | best[k + BLOCK / 2] << 4;
+        for (int k = 0; k < BLOCK; k++)
+            if (k % PIECE < PIECE / 2)
+                pieces[k / PIECE]->nibbles[k % PIECE / 4][column][k % 4] = best[k] | best[k + PIECE / 2] << 4;
     }
 };
 
