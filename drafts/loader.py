@@ -15,6 +15,7 @@ from draftwood.spec.engine import Engine
 from draftwood.spec.errors import UserError
 from draftwood.spec.hub import find
 from draftwood.spec.model import Model
+from draftwood.spec.parallel.leader import LeaderModel
 from draftwood.spec.tokenizer import Tokenizer
 from draftwood.verify_kernels.backends import load_kernels
 from draftwood.verify_kernels.interface import Kernels
@@ -24,6 +25,8 @@ from draftwood.verify_kernels.interface import Kernels
 def build_engine(config: EngineConfig) -> Engine:
     checkpoint = Checkpoint.open(config.model)
     dtype = checkpoint.architecture.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+    if config.tensor_parallel_size > 1:
+        return attach_drafters(config, LeaderModel(config, checkpoint, dtype, context_length(config, checkpoint)))
     kernels = load_kernels(config.backend, config.device, dtype, config.threads)
     return attach_drafters(config, Model(checkpoint, kernels, context_length(config, checkpoint), config.quantize))
 

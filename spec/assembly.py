@@ -20,6 +20,7 @@ from draftwood.spec.request import ModelInfo, Request
 from draftwood.spec.runner import Runner
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch, Rows
 from draftwood.verify_kernels.cpu.machine import free_memory_bytes
+from draftwood.verify_kernels.interface import KVCache
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ GPU_HEADROOM_BYTES = 3 * GB  # for activations, logits and graphs
 
 class Paged(Protocol):
     """Keeps keys under the pool's page numbers."""
+
+    cache: KVCache
 
     def page_bytes(self, kv_dtype: str) -> int: ...
 
@@ -87,6 +90,7 @@ def assemble(
     )
     controller = Controller(Followers(drafters), time_steps(model, max_len), config.tree_rows, config.tree_width)
     engine = Engine(config, info, Runner(model, controller))
+    engine.caches = [part.cache for part in paged]
     if max_len > 8:
         list(engine.run([Request(id="warm-up", prompt=[0] * 4, max_tokens=4, ignore_eos=True)]))
     return engine

@@ -24,6 +24,7 @@ class EngineConfig:
     dtype: str = "auto"  # auto is the checkpoint's
     backend: str = "auto"
     threads: int | None = None  # None is the cores that this process may really use
+    tensor_parallel_size: int = 1  # processes that share each layer; threads and kv_cache_gb are then for each
     kv_cache_gb: float | None = None
     kv_cache_dtype: str = "auto"
     max_model_len: int | None = None
@@ -38,7 +39,7 @@ class EngineConfig:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise UserError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
-        for name in (*POSITIVE, "tree_rows", "tree_width"):
+        for name in (*POSITIVE, "tree_rows", "tree_width", "tensor_parallel_size"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise UserError(f"{name} must be above 0, not {value}")
         if (self.tree_rows or 0) > 64:

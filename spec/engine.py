@@ -13,6 +13,7 @@ from draftwood.spec.request import ModelInfo, Request
 from draftwood.spec.runner import Runner, Stopwatch
 from draftwood.spec.scheduler import Scheduler
 from draftwood.spec.sequence import Sequence
+from draftwood.verify_kernels.interface import KVCache
 
 
 class Engine:
@@ -24,6 +25,7 @@ class Engine:
         self.scheduler = Scheduler(config, self.pool, runner.controller.costs, device, runner.followers.release)
         self.grammars = Grammars(self.model.checkpoint)
         self.sequences: dict[str, Sequence] = {}
+        self.caches: list[KVCache] = []  # everything kept under the pool's page numbers: the target's, then drafters'
 
     @property
     def idle(self) -> bool:

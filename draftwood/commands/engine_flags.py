@@ -17,6 +17,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=CHOICES["dtype"], help="precision (default: the checkpoint's)")
     add("--backend", choices=CHOICES["backend"], help="which kernels run (default: the device's own)")
     add("--threads", type=int, help="CPU threads (default: the cores that this process may use)")
+    add("--tensor-parallel-size", type=int, metavar="N", help="share each layer among N GPUs or processes (default: 1)")
     add("--kv-cache-gb", type=float, help="size of the KV pool")
     add("--kv-cache-dtype", choices=CHOICES["kv_cache_dtype"], help="precision of the KV pool")
     add("--max-model-len", type=int, help="most tokens in a prompt and its answer (default: the model's)")

@@ -53,8 +53,8 @@ def run(args: argparse.Namespace) -> int:
     config = EngineConfig(**DEFAULTS | engine_settings(args))
     if args.quality and (config.quantize, config.kv_cache_dtype) == ("none", "auto"):
         raise UserError("--quality compares with the unquantised model, so give --quantize or --kv-cache-dtype")
-    if args.quality and (args.plot or args.against):
-        raise UserError("--plot and --against are for acceptance, not --quality")
+    if args.quality and (args.plot or args.against or config.tensor_parallel_size > 1):
+        raise UserError("--plot, --against and --tensor-parallel-size are for acceptance, not --quality")
     conversations = read_conversations(args.prompts)[: args.count]
     tokenizer = Tokenizer.load(config.model, args.chat_template)
     prompts = [Prompt(chat.encode(tokenizer), chat.category or "none") for chat in conversations]
@@ -106,6 +106,7 @@ def check_quality(config: EngineConfig, prompts: list[Prompt], args: argparse.Na
     answers = list(progress(answer_all(engine, prompts, args.max_tokens, 1.0, args.seed), len(prompts), "answering"))
     longest = max(len(answer.prompt.tokens) + len(answer.text) for answer in answers)
     del engine
+    gc.collect()
     reference.allocate(pages_for(longest))  # gives the pool's memory to the second model
     model = Model(reference.checkpoint, reference.kernels, longest, config.quantize)
     model.allocate(pages_for(longest), config.kv_cache_dtype)

@@ -1,0 +1,88 @@
+"""The process of a rank above 0. It has no scheduler, drafter or sampler, and repeats what rank 0's model does."""
+
+import os
+import shutil
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from draftwood.spec.checkpoint import Checkpoint
+from draftwood.spec.config import EngineConfig
+from draftwood.spec.errors import UserError
+from draftwood.spec.parallel.handover import PageData
+from draftwood.spec.parallel.page_data import read_pages, write_pages
+from draftwood.spec.parallel.ranks import Line, join_group
+from draftwood.spec.parallel.shard import Shard, ShardModel
+from draftwood.verify_kernels.backends import load_kernels
+from draftwood.verify_kernels.batch import Batch
+from draftwood.verify_kernels.errors import UnsupportedError
+
+
+class Follower:
+    def __init__(
+        self, line: Line, folder: str, rank: int, config: EngineConfig, dtype: torch.dtype, max_len: int
+    ) -> None:
+        self.line, self.folder = line, folder
+        self.kernels = load_kernels(config.backend, config.device, dtype, config.threads)
+        self.shard = Shard.of(Checkpoint.open(config.model), rank, config.tensor_parallel_size)
+        self.model = ShardModel(self.shard, self.kernels, max_len, config.quantize)
+
+    def join(self) -> None:
+        join_group(self.folder, self.shard.rank, self.shard.ranks, self.kernels.device)
+
+    def allocate(self, pages: int, kv_dtype: str) -> None:
+        self.model.allocate(pages, kv_dtype)
+
+    def forward(self, arrays: dict[str, Any], most_rows: int, most_keys: int) -> None:
+        device = self.kernels.device
+        tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
+        batch = Batch(**tensors, most_rows=most_rows, most_keys=most_keys)
+        x = torch.empty(len(batch.slots), self.shard.architecture.hidden_size, device=device)
+        dist.broadcast(x, 0)
+        for layer, attention in zip(self.model.layers, self.model.attentions, strict=True):
+            layer(x, attention, batch)
+
+    def move(self, sources: list[int], targets: list[int]) -> None:
+        self.model.cache.move(sources, targets)
+
+    def read(self, pages: list[int]) -> None:
+        self.line.send(read_pages(self.model.cache, pages))
+
+    def write(self, pages: list[int], data: PageData) -> None:
+        write_pages(self.model.cache, pages, data)
+
+
+def end_with_leader(folder: str) -> None:
+    """Rank 0 holds the other end of standard input, which so closes however that process ends."""
+    os.read(sys.stdin.fileno(), 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+@torch.inference_mode()
+def follow(line: Line) -> None:
+    folder, *settings = line.receive()
+    threading.Thread(target=end_with_leader, args=(folder,), daemon=True).start()
+    try:
+        follower = Follower(line, folder, *settings)
+    except (UserError, UnsupportedError, OSError) as error:
+        line.send(str(error))
+        return
+    line.send(None)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            method, arguments = line.receive()
+            getattr(follower, method)(*arguments)
+    end_with_leader(folder)
+
+
+if __name__ == "__main__":
+    for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group, while the server still has to drain
+        signal.signal(number, signal.SIG_IGN)
+    follow(Line(socket.socket(fileno=int(sys.argv[1]))))

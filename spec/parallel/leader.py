@@ -1,0 +1,74 @@
+"""Rank 0's model. To the engine it is an ordinary one, and whatever it is asked to do, the other ranks do too."""
+
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from draftwood.spec.checkpoint import Checkpoint
+from draftwood.spec.config import EngineConfig
+from draftwood.spec.errors import UserError
+from draftwood.spec.parallel.ranks import Ranks
+from draftwood.spec.parallel.shard import Shard, ShardModel, check_ranks
+from draftwood.verify_kernels.backends import find_device, load_kernels
+from draftwood.verify_kernels.batch import Batch
+from draftwood.verify_kernels.cpu.machine import usable_cores
+from draftwood.verify_kernels.interface import Attention, AttentionSpec, KVCache
+
+
+def rank_configs(config: EngineConfig) -> list[EngineConfig]:
+    """Ranks take neighbouring GPUs, or share out the cores."""
+    ranks = config.tensor_parallel_size
+    first = find_device("cpu" if config.backend == "cpu" and config.device == "auto" else config.device)
+    if first.type == "cpu":
+        return [replace(config, device="cpu", threads=config.threads or max(usable_cores() // ranks, 1))] * ranks
+    if (found := torch.cuda.device_count() - first.index) < ranks:
+        raise UserError(f"tensor_parallel_size is {ranks}, but torch sees only {found} GPUs from {first} on")
+    return [replace(config, device=f"cuda:{first.index + rank}") for rank in range(ranks)]
+
+
+@dataclass
+class MirroredCache:
+    own: KVCache
+    ranks: Ranks
+    data: Tensor
+
+    def attention(self, layer: int, spec: AttentionSpec) -> Attention:
+        return self.own.attention(layer, spec)
+
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self.ranks.order("move", sources, targets)
+        self.own.move(sources, targets)
+
+
+class LeaderModel(ShardModel):
+    """The controller decides by the clock, so ranks that each ran an engine would soon disagree. Only this one does."""
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dtype, max_len: int) -> None:
+        check_ranks(checkpoint, config.tensor_parallel_size)
+        own, *others = rank_configs(config)
+        kernels, self.ranks = load_kernels(own.backend, own.device, dtype, own.threads), Ranks()
+        self.close = weakref.finalize(self, self.ranks.close)
+        try:
+            for rank, other in enumerate(others, 1):
+                self.ranks.start(rank, other, dtype, max_len)
+            super().__init__(Shard.of(checkpoint, 0, config.tensor_parallel_size), kernels, max_len, config.quantize)
+            self.ranks.join(kernels.device)
+        except BaseException:
+            self.close()
+            raise
+        self.checkpoint = checkpoint  # drafts are made for the whole model
+
+    def allocate(self, pages: int, kv_dtype: str = "auto") -> None:
+        self.ranks.order("allocate", pages, kv_dtype)
+        super().allocate(pages, kv_dtype)
+        self.cache = MirroredCache(self.cache, self.ranks, self.cache.data)
+
+    def __call__(self, tokens: Tensor, batch: Batch, taps: Collection[int] = ()) -> tuple[Tensor, dict[int, Tensor]]:
+        arrays = {name: value.cpu().numpy() for name, value in vars(batch).items() if isinstance(value, Tensor)}
+        self.ranks.order("forward", arrays, batch.most_rows, batch.most_keys)
+        dist.broadcast(self.embedding.index_select(0, tokens).float(), 0)
+        return super().__call__(tokens, batch, taps)

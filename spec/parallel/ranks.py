@@ -1,0 +1,104 @@
+"""The other ranks' processes, as rank 0 holds them.
+
+Orders travel on a socket, where a rank may wait for ever, and tensors through torch.distributed, where it may not. No
+rank outlives another: a collective that has lost a member can hang, or return rubbish, so the only safe thing is to
+end. The server then starts them all again.
+"""
+
+import logging
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from draftwood.spec.errors import UserError
+
+log = logging.getLogger(__name__)
+
+SILENCE_S = 120  # a rank that lives but does not answer is given up after this
+
+
+class Line:
+    def __init__(self, link: socket.socket) -> None:
+        self.link, self.reader = link, link.makefile("rb")
+
+    def send(self, message: object) -> None:
+        self.link.sendall(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def receive(self) -> Any:
+        return pickle.load(self.reader)
+
+    def close(self) -> None:
+        self.reader.close()
+        self.link.close()
+
+
+def join_group(folder: str, rank: int, ranks: int, device: torch.device) -> None:
+    """The ranks share a machine, so they meet through a file and listen only on loopback."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    backend, store = "nccl" if device.type == "cuda" else "gloo", dist.FileStore(os.path.join(folder, "store"), ranks)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=SILENCE_S))
+
+
+class Ranks:
+    def __init__(self) -> None:
+        if dist.is_initialized():
+            raise UserError("tensor_parallel_size needs torch.distributed to itself, and this process already uses it")
+        self.folder = tempfile.TemporaryDirectory(prefix="draftwood-ranks-")
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self.lines: list[Line] = []
+        self.closed = False
+
+    def start(self, *settings: object) -> None:
+        """Start one more rank, which loads its shard meanwhile."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", f"{__package__}.follower", str(theirs.fileno())]
+            self.processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()]))
+        self.lines.append(Line(ours))
+        self.lines[-1].send((self.folder.name, *settings))
+
+    def join(self, device: torch.device) -> None:
+        for rank, line in enumerate(self.lines, 1):
+            try:
+                failure = line.receive()
+            except (EOFError, ConnectionError):
+                failure = "it ended while loading; is there enough memory?"
+            if failure:
+                raise UserError(f"tensor rank {rank}: {failure}")
+            line.link.settimeout(SILENCE_S)
+        for rank, process in enumerate(self.processes, 1):
+            threading.Thread(target=self.watch, args=(rank, process), daemon=True).start()
+        self.order("join")
+        join_group(self.folder.name, 0, len(self.lines) + 1, device)
+
+    def order(self, method: str, *arguments: object) -> None:
+        """Have each call a method of its `Follower`."""
+        for line in self.lines:
+            line.send((method, arguments))
+
+    def watch(self, rank: int, process: subprocess.Popen[bytes]) -> None:
+        status = process.wait()
+        if not self.closed:
+            log.error("tensor rank %d ended with status %d, so rank 0 ends too", rank, status)
+            self.folder.cleanup()
+            os._exit(1)  # the main thread may be stuck in a collective
+
+    def close(self) -> None:
+        self.closed = True
+        for process, line in zip(self.processes, self.lines, strict=True):
+            with process:
+                process.kill()
+            line.close()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        self.folder.cleanup()
