@@ -41,6 +41,8 @@ class Tokenizer:
             tokenizer = cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
         except Exception as error:  # the tokenizers library raises plain Exception
             raise UserError(f"cannot load the tokenizer of {model}: {first_line(error)}") from None
+        if len(tokenizer.hf) <= len(tokenizer._added):  # transformers makes an empty one when the files are missing
+            raise UserError(f"{model} has no tokenizer; its folder needs a tokenizer.json")
         if chat_template is not None:
             tokenizer.hf.chat_template = read_template(chat_template)
         return tokenizer
@@ -55,6 +57,10 @@ class Tokenizer:
         return max(map(len, self._core.get_vocab()))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeError:
+            raise RequestError("the prompt holds half of a surrogate pair, which is not text", "prompt") from None
         # Only the batch calls let go of the GIL.
         return self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 

@@ -4,7 +4,8 @@ import argparse
 import difflib
 import json
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,30 @@ import yaml
 from draftwood.spec.errors import UserError
 
 VERSION = 1
+
+
+class TextLoader(yaml.BaseLoader):
+    """Leaves every value as text. YAML would read `off` as false, and the key 0123 as 83."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        pairs = self.construct_pairs(node, deep)
+        return by_name((key, None if value in ("", "~", "null") else value) for key, value in pairs)
+
+
+def by_name(pairs: Iterable[tuple[object, Any]]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, value in pairs:
+        if (name := str(key).replace("-", "_")) in settings:
+            raise ValueError(f"{name} is set twice")
+        settings[name] = value
+    return settings
+
+
 READERS: dict[str, Callable[[str], Any]] = {
-    ".toml": tomllib.loads,
-    ".json": json.loads,
-    ".yaml": yaml.safe_load,
-    ".yml": yaml.safe_load,
+    ".toml": lambda text: by_name(tomllib.loads(text).items()),
+    ".json": partial(json.loads, object_pairs_hook=by_name),
+    ".yaml": partial(yaml.load, Loader=TextLoader),
+    ".yml": partial(yaml.load, Loader=TextLoader),
 }
 
 
@@ -28,26 +48,23 @@ def fill_from_file(
     parser = argparse.ArgumentParser(exit_on_error=False, allow_abbrev=False)
     add_arguments(parser)
     defaults = vars(parser.parse_args([]))
-    for key, value in read_settings(path).items():
-        name = key.replace("-", "_")
+    for name, value in read_settings(path).items():
         if name not in defaults or name == "config":
             close = difflib.get_close_matches(name, defaults.keys() - {"config"}, 1)
-            raise UserError(f"{path}: unknown setting {key!r}" + (f"; did you mean {close[0]}?" if close else ""))
+            raise UserError(f"{path}: unknown setting {name!r}" + (f"; did you mean {close[0]}?" if close else ""))
         if value is None:
             continue
         try:
             parsed = getattr(parser.parse_args(as_arguments(name, value)), name)
         except argparse.ArgumentError as error:
-            raise UserError(f"{path}: {key}: {error.message}") from None
+            raise UserError(f"{path}: {name}: {error.message}") from None
         if isinstance(value, list) and not isinstance(parsed, list):
-            raise UserError(f"{path}: {key} takes one value, not a list")
+            raise UserError(f"{path}: {name} takes one value, not a list")
         if getattr(args, name) == defaults[name]:
             setattr(args, name, parsed)
 
 
 def as_arguments(name: str, value: object) -> list[str]:
-    if name == "draft" and value is False:  # how YAML reads a bare `off`
-        value = "off"
     values = value if isinstance(value, list) and name != "model" else [value]
     if any(isinstance(item, dict | list | bool) for item in values):
         raise argparse.ArgumentError(None, "expected text or a number")
@@ -76,4 +93,4 @@ def read_settings(path: Path) -> dict[str, Any]:
     version = settings.pop("version", VERSION)
     if str(version) != str(VERSION):
         raise UserError(f"{path} has config version {version}, and this draftwood reads version {VERSION}")
-    return {str(key): value for key, value in settings.items()}
+    return settings

@@ -4,16 +4,20 @@ import argparse
 import asyncio
 import math
 import os
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from draftwood.commands.cluster_flags import add_cluster_flags, cluster_config
 from draftwood.commands.config_file import fill_from_file
 from draftwood.commands.engine_flags import add_engine_flags, engine_settings
 from draftwood.server.backend import Backend
+from draftwood.server.cluster.launch import launch
 from draftwood.server.listener import listen
 from draftwood.server.settings import Capture, ServerConfig
 from draftwood.server.supervisor import Supervisor
@@ -42,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--wandb", metavar="PROJECT", help="log acceptance, throughput and latency to this W&B project")
     add("--capture", type=Path, metavar="DIR", help="record prompts and answers here, for `draftwood distill`")
     add("--capture-max-mb", type=float, metavar="MB", help=f"stop recording at this size (default: {CAPTURE_MAX_MB})")
+    add_cluster_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -57,12 +62,16 @@ def run(args: argparse.Namespace) -> None:
 
 
 def server_config(args: argparse.Namespace, engine: EngineConfig) -> ServerConfig:
-    settings = {"served_model_name": [engine.model], "api_key": os.environ.get(KEY_VARIABLE)}
+    settings: dict[str, Any] = {"served_model_name": [engine.model], "api_key": os.environ.get(KEY_VARIABLE)}
     given = {field.name: value for field in fields(ServerConfig) if (value := getattr(args, field.name)) is not None}
-    return ServerConfig(**(settings | given | {"max_num_seqs": engine.max_num_seqs}))
+    running = engine.max_num_seqs * cluster_config(args).most_replicas
+    return ServerConfig(**(settings | given | {"max_num_seqs": running}))
 
 
 def choose_backend(args: argparse.Namespace, engine: EngineConfig) -> Backend:
+    if (cluster := cluster_config(args)).needs_ray:
+        port = ServerConfig.port if args.port is None else args.port
+        return launch(cluster, engine, f"draftwood-{socket.gethostname()}-{port or os.getpid()}")
     return Supervisor(partial(load_engine, engine))
 
 

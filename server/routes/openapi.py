@@ -72,6 +72,9 @@ def describe(app: Litestar) -> Json:
                 operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
                 schemas |= components
             paths.setdefault(route.path_format, {})[method.lower()] = operation
+    for schema in schemas.values():
+        if "model" in schema["properties"]:
+            schema["properties"]["model"] = {"enum": app.state.service.config.served_model_name}
     return {
         "openapi": "3.1.0",
         "info": {"title": "draftwood", "version": version("draftwood")},
