@@ -22,3 +22,13 @@ def scripted():
     flags += ["--max-num-seqs", 4, "--max-queue", 4]
     with serve(scripted_engine.MODEL, *flags, key="secret", command=scripted_engine.COMMAND) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The real engine, on a random model whose tokens are bytes."""
+    from tests.models import tiny_model  # imports torch, which most of these tests can do without
+
+    folder = tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=768)
+    with serve(folder, "--chat-template", TEMPLATE, "--served-model-name", "tiny", "--tree-rows", 4) as server:
+        yield server
