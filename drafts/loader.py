@@ -7,7 +7,7 @@ from draftwood.drafts.head import HeadDrafter
 from draftwood.drafts.lookup import Lookup, Prediction
 from draftwood.drafts.shipped import shipped_draft
 from draftwood.drafts.small_model import ModelDrafter
-from draftwood.spec.assembly import assemble, context_length
+from draftwood.spec.assembly import assemble, context_length, uses_graphs
 from draftwood.spec.checkpoint import Checkpoint
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.drafter import Drafter
@@ -53,9 +53,14 @@ def attach_drafters(config: EngineConfig, target: Model) -> Engine:
         model = Model(small, target.kernels, max_len, quantize)
         drafter = ModelDrafter(model, target.architecture.vocab_size, config.tree_width)
         words = f"the model {source}"
+    guesser: Drafter = drafter
+    if uses_graphs(config, target):
+        from draftwood.drafts.on_device import on_device  # needs Triton
+
+        guesser = on_device(drafter, target)
     if not config.lookup:
-        return assemble(config, target, [drafter], words, [drafter.model])
-    return assemble(config, target, [*copiers, drafter], f"{words}, with lookup", [drafter.model])
+        return assemble(config, target, [guesser], words, [drafter.model])
+    return assemble(config, target, [*copiers, guesser], f"{words}, with lookup", [drafter.model])
 
 
 def draft_precision(config: EngineConfig, kernels: Kernels) -> str:

@@ -20,8 +20,8 @@ class Vocabulary:
         self.recent = OrderedDict((self.tokens[row], row) for row in reversed(range(FREQUENT_ROWS, len(self.tokens))))
         self.linear = kernels.linear(weight[self.tokens], norm=norm, quantize=quantize, wide=True)
 
-    def include(self, tokens: Iterable[int]) -> None:
-        """Give these tokens the rows of those that have gone unseen the longest."""
+    def include(self, tokens: Iterable[int]) -> dict[int, int]:
+        """Give these tokens the rows of those that have gone unseen the longest. Returns the rows' new tokens."""
         replaced = {}
         for token in tokens:
             if token in self.recent:
@@ -31,6 +31,7 @@ class Vocabulary:
                 self.tokens[row] = replaced[row] = token
         if replaced:
             self.linear.replace_rows(list(replaced), self.weight[list(replaced.values())])
+        return replaced
 
 
 class OwnVocabulary(Vocabulary):

@@ -88,12 +88,25 @@ def assemble(
         backend=model.kernels.name,
         draft=draft,
     )
-    controller = Controller(Followers(drafters), time_steps(model, max_len), config.tree_rows, config.tree_width)
-    engine = Engine(config, info, Runner(model, controller))
+    engine = Engine(config, info, make_runner(config, model, drafters, max_len))
     engine.caches = [part.cache for part in paged]
     if max_len > 8:
         list(engine.run([Request(id="warm-up", prompt=[0] * 4, max_tokens=4, ignore_eos=True)]))
     return engine
+
+
+def uses_graphs(config: EngineConfig, model: Model) -> bool:
+    """Tensor-parallel ranks are told each step's rows by the host, so their leader cannot pick them on the device."""
+    return model.kernels.name == "triton" and not config.eager and config.tensor_parallel_size == 1
+
+
+def make_runner(config: EngineConfig, model: Model, drafters: Sequence[Drafter], max_len: int) -> Runner:
+    if uses_graphs(config, model):
+        from draftwood.spec.graphs.assembly import graph_runner  # needs Triton
+
+        return graph_runner(config, model, drafters, max_len)
+    costs = time_steps(model, max_len)
+    return Runner(model, Controller(Followers(drafters), costs, config.tree_rows, config.tree_width))
 
 
 def time_steps(model: Model, max_len: int) -> StepCosts:

@@ -23,6 +23,7 @@ class EngineConfig:
     device: str = "auto"  # auto, cpu, cuda or cuda:N
     dtype: str = "auto"  # auto is the checkpoint's
     backend: str = "auto"
+    eager: bool = False  # on a GPU, launch each kernel from Python, in place of replaying CUDA graphs
     threads: int | None = None  # None is the cores that this process may really use
     tensor_parallel_size: int = 1  # processes that share each layer; threads and kv_cache_gb are then for each
     kv_cache_gb: float | None = None

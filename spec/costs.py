@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import accumulate
 
 PROBED_ROWS = (1, 16, 64, 4, 8, 32, 2, 12, 24, 6, 128, 256)  # the most telling first, in case time runs out
@@ -21,10 +21,12 @@ class StepCosts:
         self.smooth()
 
     @classmethod
-    def measure(cls, run: Callable[[int, int], None], max_tokens: int) -> "StepCosts":
+    def measure(
+        cls, run: Callable[[int, int], None], max_tokens: int, probed_rows: Iterable[int] = PROBED_ROWS
+    ) -> "StepCosts":
         """`run(rows, keys)` makes a pass over that many rows of one sequence, after that many cached keys."""
         keys = min(PROBED_KEYS, max_tokens - 16)
-        cases = [(rows, 0) for rows in PROBED_ROWS if rows <= max(max_tokens, 16)]
+        cases = [(rows, 0) for rows in probed_rows if rows <= max(max_tokens, 16)]
         cases[2:2] = [(1, keys), (16, keys)]
         run(16, 0)
         deadline_s, best_s = time.perf_counter() + PROBE_BUDGET_S, dict[tuple[int, int], float]()

@@ -56,7 +56,7 @@ class Runner:
         watch.lap("accept")
         self.keep(paths)
         self.followers.commit(commits, states)
-        self.account(paths, plan.chunks, stats)
+        self.account(paths, plan.chunks, stats, stats.stage_s["forward"])
         for tree in trees:
             tree.dispose()
         return [Result(commit.sequence, len(commit.rows), out) for commit, out in zip(commits, outputs, strict=True)]
@@ -107,13 +107,17 @@ class Runner:
             logits = self.model.head(hidden[start - sequence.computed : stop - sequence.computed])
             scored += score(logits, sequence.tokens[start + 1 : stop + 1], alternatives, self.kernels)
 
-    def begin_answer(self, sequence: Sequence, logits: Tensor) -> Output:
+    def first_output(self, sequence: Sequence) -> Output:
         output = sequence.new_output()
         if sequence.scores_prompt:
             output.prompt_logprobs, sequence.scores_prompt = sequence.prompt_logprobs, False
         if sequence.wanted <= 0:
             output.finish = "length"
-        else:
+        return output
+
+    def begin_answer(self, sequence: Sequence, logits: Tensor) -> Output:
+        output = self.first_output(sequence)
+        if not output.finish:
             tree = Tree(sequence)
             walk(tree, logits[None], output, self.kernels)
             tree.dispose()
@@ -131,7 +135,9 @@ class Runner:
         if sources:
             self.model.cache.move(sources, targets)
 
-    def account(self, paths: list[list[Node]], chunks: list[Chunk], stats: StepStats) -> None:
+    def account(
+        self, paths: list[list[Node]], chunks: list[Chunk], stats: StepStats, forward_s: float, padded_rows: int = 0
+    ) -> None:
         trees, costs = [path[0].tree for path in paths], self.controller.costs
         stats.decoding, stats.trees = len(trees), sum(len(tree.nodes) > 1 for tree in trees)
         stats.tokens = sum(map(len, paths))
@@ -144,6 +150,6 @@ class Runner:
         rows = len(trees) + len(stats.drafted) + stats.prompt_rows
         row_keys = sum(tree.position * len(tree.nodes) for tree in trees) + prompt_row_keys
         if trees:  # a prompt's rows need no logits, so steps of prompts alone would mislead
-            costs.observe(rows, keys + prompt_keys, row_keys, stats.stage_s["forward"])
+            costs.observe(max(rows, padded_rows), keys + prompt_keys, row_keys, forward_s)
         stats.plain_s = costs.seconds(len(trees) + stats.prompt_rows, keys + prompt_keys, keys + prompt_row_keys)
         stats.plain_s += costs.seconds(len(trees), keys, keys) * (stats.tokens / len(trees) - 1) if trees else 0.0

@@ -16,6 +16,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--device", help="auto, cpu, cuda or cuda:N")
     add("--dtype", choices=CHOICES["dtype"], help="precision (default: the checkpoint's)")
     add("--backend", choices=CHOICES["backend"], help="which kernels run (default: the device's own)")
+    add("--eager", action="store_true", default=None, help="on a GPU, use no CUDA graphs; slower, for finding faults")
     add("--threads", type=int, help="CPU threads (default: the cores that this process may use)")
     add("--tensor-parallel-size", type=int, metavar="N", help="share each layer among N GPUs or processes (default: 1)")
     add("--kv-cache-gb", type=float, help="size of the KV pool")

@@ -20,6 +20,7 @@ from draftwood.verify_kernels.triton.rope import rotate_and_store
 
 PAGE, BITS = tl.constexpr(PAGE_TOKENS), tl.constexpr(MAX_TREE_ROWS)
 FAR = tl.constexpr(1 << 30)  # beyond every key
+NOTHING = tl.constexpr(-3e38)  # the log of the total of a split that saw no key
 TREE_KEYS = tl.constexpr(32)  # in a tile with a tree mask, which takes many registers
 MOST_SPLITS = 32
 
@@ -105,13 +106,13 @@ def _attend(
             state = _absorb(q, state, head, key, read, seen, KV_HEADS, DIM, SLOT, FP8, NATIVE)
 
     top, total, mixed = state
-    total = tl.maximum(total, 1e-30)  # a split may have seen no key
+    saw_keys, total = total > 0, tl.maximum(total, 1e-30)
     if splits == 1:
         tl.store(out + unit[:, None] * DIM + d, mixed / total[:, None], live[:, None] & (d < DIM))
     else:
         part = unit * splits + split
-        tl.store(parts + part[:, None] * DIM + d, mixed / total[:, None], live[:, None] & (d < DIM))
-        tl.store(log_totals + part, top + tl.log2(total), live)
+        tl.store(parts + part[:, None] * DIM + d, mixed / total[:, None], (live & saw_keys)[:, None] & (d < DIM))
+        tl.store(log_totals + part, tl.where(saw_keys, top + tl.log2(total), NOTHING), live)
 
 
 @triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["row_end"])
@@ -122,9 +123,9 @@ def _join(
     unit = tl.program_id(0) * UNITS + tl.arange(0, UNITS)[:, None]
     split, d = tl.arange(0, SPLITS)[None, :], tl.arange(0, WIDTH)[None, :]
     real = unit < tl.load(row_end) * HEADS
-    part, live = unit * splits + split, real & (split < splits)
-    log_total = tl.load(log_totals + part, live, -3e38)
-    weights = tl.exp2(log_total - tl.max(log_total, 1)[:, None])
+    part = unit * splits + split
+    log_total = tl.load(log_totals + part, real & (split < splits), NOTHING)
+    weights, live = tl.exp2(log_total - tl.max(log_total, 1)[:, None]), log_total > NOTHING
     values = tl.load(parts + part[:, :, None] * DIM + d[:, None, :], live[:, :, None] & (d < DIM)[:, None, :], 0.0)
     mixed = tl.sum(values * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
     tl.store(out + unit * DIM + d, mixed, real & (d < DIM))
@@ -150,7 +151,7 @@ class TritonAttention:
         rotate_and_store(card, qkv, out, self.cache, self.scales, batch, spec)
 
         group, width = spec.heads // spec.kv_heads, max(16, triton.next_power_of_2(spec.head_dim))
-        lanes = 16 if batch.most_rows * group <= 16 else max(64, triton.next_power_of_2(group))
+        lanes = 16 if rows * group <= 16 * sequences else max(64, triton.next_power_of_2(group))
         keys = max(16, min(64, (16 << 10) // (width * self.dtype.itemsize)))
         # Looking up pages takes up half of the stages. Wide tiles get fewer, so that two fit on a processor.
         stages = 2 if card.shared_bytes <= 64 << 10 else 5 if lanes == 16 else 3

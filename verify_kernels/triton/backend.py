@@ -82,7 +82,9 @@ class TritonKernels:
 
     def draw(self, logits: Tensor, how: Draw, position: int) -> int:
         draws, (owners, positions) = upload(encode([how]), self.device), upload([[0], [position]], self.device)
-        return int(draw_rows(self.card, logits[None].contiguous(), draws, owners, positions))
+        if (token := int(draw_rows(self.card, logits[None].contiguous(), draws, owners, positions))) < 0:
+            raise FloatingPointError("no token has a finite logit")
+        return token
 
     def rank(self, logits: Tensor, count: int) -> Ranking:
         tokens = best_tokens(logits, count)

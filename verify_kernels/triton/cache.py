@@ -30,12 +30,12 @@ def _move(
 ) -> None:  # fmt: skip
     word = tl.program_id(2) * WORDS + tl.arange(0, WORDS)
     layer = words + tl.program_id(1).to(tl.int64) * slots * SLOT_WORDS + word
-    for move in range(tl.program_id(0) * length, (tl.program_id(0) + 1) * length):
-        source, target = tl.load(sources + move), tl.load(targets + move)
-        if source != target:
-            values = tl.load(layer + source * SLOT_WORDS, word < SLOT_WORDS)
-            tl.store(layer + target * SLOT_WORDS, values, word < SLOT_WORDS)
-            tl.debug_barrier()  # the next move may read or overwrite these slots
+    move = tl.program_id(0) * length
+    while tl.load(sources + move) >= 0:
+        values = tl.load(layer + tl.load(sources + move) * SLOT_WORDS, word < SLOT_WORDS)
+        tl.store(layer + tl.load(targets + move) * SLOT_WORDS, values, word < SLOT_WORDS)
+        tl.debug_barrier()  # the next move may read or overwrite these slots
+        move += 1
 
 
 class TritonCache:
@@ -51,11 +51,10 @@ class TritonCache:
         return TritonAttention(self.card, self.dtype, spec, slots, None)
 
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        if len(sources):
-            self.move_paths(*upload([[list(sources)], [list(targets)]], self.data.device))
+        self.move_paths(*upload([[[*sources, -1]], [[*targets, -1]]], self.data.device))
 
     def move_paths(self, sources: Tensor, targets: Tensor) -> None:
-        """Both are [paths, length], on the device. Paths share no slot and move at once, each in its own order."""
+        """Both are [paths, length], and a negative source ends a path. Paths share no slot, and move at once."""
         words = self.data.view(torch.int32)
         (layers, pages, _, slot_words), (paths, length) = words.shape, sources.shape
         grid, slots = (paths, layers, triton.cdiv(slot_words, 1024)), pages * PAGE_TOKENS

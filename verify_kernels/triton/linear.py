@@ -51,9 +51,9 @@ class TritonLinear:
         return out
 
     def replace_rows(self, rows: Sequence[int], weight: Tensor) -> None:
-        if isinstance(self.weight, Tensor):
-            self.weight.index_copy_(0, upload(list(rows), self.weight.device), weight.to(self.weight))
-            return
-        device = self.weight.codes.device
-        for old, new in zip(self.weight, pack(weight.to(device), self.scheme), strict=True):
+        stored = (self.weight,) if isinstance(self.weight, Tensor) else self.weight
+        device = stored[0].device
+        weight = upload(weight, device, weight.dtype) if weight.is_cpu else weight
+        fresh = (weight.to(self.dtype),) if self.scheme == "none" else pack(weight, self.scheme)
+        for old, new in zip(stored, fresh, strict=True):
             old.index_copy_(0, upload(list(rows), device), new)

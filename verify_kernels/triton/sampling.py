@@ -115,7 +115,7 @@ def _heats(
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     how = draws + tl.load(owners + row)[:, None] * DRAW_WORDS
     x, temperature = tl.load(logits + row[:, None] * vocab + token, token < vocab, -INF), _setting(how)
-    x = tl.where(x >= tl.load(floors + row)[:, None], x, -INF)  # drops NaN too
+    x = tl.where((x >= tl.load(floors + row)[:, None]) & (x < INF), x, -INF)  # drops NaN too
     top = tl.maximum(tl.max(x, 1), -3.4e38)
     score = (x - top[:, None]) / tl.where(temperature > 0, temperature, 1.0)
     if tl.max(temperature) > 0:
@@ -135,12 +135,13 @@ def _final(
     at = row[:, None] * heats + tl.minimum(tl.arange(0, HEATS), heats - 1)[None, :]
     top, temperature = tl.load(tops + at), _setting(draws + tl.load(owners + row)[:, None] * DRAW_WORDS)
     score = (top - tl.max(top, 1)[:, None]) / tl.where(temperature > 0, temperature, 1.0) + tl.load(scores + at)
-    token = tl.load(tokens + at)
-    tl.store(out + row, tl.min(tl.where(score == tl.max(score, 1)[:, None], token, tl.max(token, 1)[:, None]), 1))
+    best = tl.max(score, 1)
+    token = tl.min(tl.where(score == best[:, None], tl.load(tokens + at), 1 << 30), 1)
+    tl.store(out + row, tl.where(best > -INF, token, -1))
 
 
 def draw_rows(card: Card, logits: Tensor, draws: Tensor, owners: Tensor, positions: Tensor) -> Tensor:
-    """[rows] tokens. Row `r` follows `draws[owners[r]]`, from `encode`. Even NaN logits give a token that exists."""
+    """[rows] tokens, and -1 where no logit is finite. Row `r` follows `draws[owners[r]]`, from `encode`."""
     rows, vocab = logits.shape
     block = min(2048 * card.widen, triton.next_power_of_2(vocab))
     heats, programs = triton.cdiv(vocab, block), triton.cdiv(rows, card.widen)
@@ -155,6 +156,28 @@ def draw_rows(card: Card, logits: Tensor, draws: Tensor, owners: Tensor, positio
     tile = {"ROWS": card.widen, "HEATS": triton.next_power_of_2(heats)}
     card.launch(_final, (programs,), draws, owners, *results, out, rows, heats, **tile, num_warps=1)
     return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _noise(
+    draws: tl.tensor, owners: tl.tensor, positions: tl.tensor, tokens: tl.tensor, temperatures: tl.tensor,
+    out: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    at = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), count - 1)
+    how = draws + tl.load(owners + at // WIDTH) * DRAW_WORDS
+    tl.store(out + at, gumbel(tl.load(how + 4), tl.load(positions + at // WIDTH), tl.load(tokens + at)))
+    tl.store(temperatures + at, _setting(how))
+
+
+def foresee(card: Card, tokens: Tensor, draws: Tensor, owners: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The temperature and the noise that `draw_rows` will use for each of [rows, some] tokens."""
+    temperatures, out = (torch.empty_like(tokens, dtype=torch.float32) for _ in range(2))
+    count, block = tokens.numel(), 128 * card.widen
+    card.launch(
+        _noise, (triton.cdiv(count, block),), draws, owners, positions, tokens, temperatures, out, count,
+        WIDTH=tokens.shape[1], BLOCK=block,
+    )  # fmt: skip
+    return temperatures, out
 
 
 def best_tokens(logits: Tensor, count: int) -> Tensor:

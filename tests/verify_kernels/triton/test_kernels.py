@@ -114,9 +114,10 @@ def test_rows_with_different_settings_are_drawn_together_as_they_would_be_alone(
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the interpreter's NumPy
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_broken_logits_still_give_a_token_that_can_be_embedded(half, value):
+def test_logits_with_no_finite_value_are_an_error(half, value):
     for how in (Draw(0, 0, 1, 0, 0), Draw(1, 3, 0.5, 0.1, 0)):
-        assert 0 <= half.draw(torch.full((70,), value, device=DEVICE), how, 0) < 70
+        with pytest.raises(FloatingPointError):
+            half.draw(torch.full((70,), value, device=DEVICE), how, 0)
 
 
 def test_what_cannot_run_is_refused_in_words(half, monkeypatch):

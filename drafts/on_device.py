@@ -1,0 +1,115 @@
+"""The drafters that run a model, in the form that CUDA graphs can replay: no Python between one pass and the next."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from draftwood.drafts.head import HeadDrafter
+from draftwood.drafts.scratch import NOISE_TRUST
+from draftwood.drafts.small_model import ModelDrafter
+from draftwood.spec.drafter import Commit, Offer
+from draftwood.spec.graphs.growth import GUESSES, Verified
+from draftwood.spec.model import Model
+from draftwood.spec.sequence import Sequence
+from draftwood.spec.tree import Node
+from draftwood.verify_kernels.batch import MAX_TREE_ROWS, Batch
+from draftwood.verify_kernels.triton.backend import TritonKernels
+from draftwood.verify_kernels.triton.cache import TritonCache
+from draftwood.verify_kernels.triton.card import upload
+from draftwood.verify_kernels.triton.sampling import foresee
+
+
+class OnDevice:
+    """As a `Drafter` it offers the host nothing."""
+
+    costly = True
+    max_depth = MAX_TREE_ROWS
+
+    def __init__(self, target: Model, tokens: list[int], label_temperature: float) -> None:
+        assert isinstance(target.kernels, TritonKernels)
+        self.card, self.label_temperature = target.kernels.card, label_temperature
+        self.tokens = upload(tokens, target.kernels.device)  # of each logit
+
+    def can_expand(self, node: Node) -> bool:
+        return False
+
+    def expand(self, nodes: list[Node]) -> list[list[Offer]]:
+        return [[] for _ in nodes]
+
+    def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
+        """`follow` has done the work."""
+
+    def release(self, sequence: Sequence) -> None:
+        """It keeps nothing for a sequence."""
+
+    def offers(self, logits: Tensor, batch: Batch, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """`make_offers`, for tensors."""
+        values, columns = logits.log_softmax(1).topk(GUESSES)
+        tokens = self.tokens[columns]
+        owners = torch.arange(len(logits), device=logits.device) // batch.most_rows
+        temperatures, noise = foresee(self.card, tokens, draws, owners, batch.positions + 1)
+        heat = temperatures / self.label_temperature
+        scores = (values + NOISE_TRUST * heat * noise) * (1 + (0.7 * heat).square()).rsqrt()
+        return tokens, scores.softmax(1) * values.exp().sum(1, keepdim=True)
+
+
+class DeviceHead(OnDevice):
+    name = "head"
+
+    def __init__(self, drafter: HeadDrafter, target: Model) -> None:
+        self.model, self.taps, self.feature_size = drafter.model, drafter.taps, drafter.model.config.hidden_size
+        self.vocabulary = self.model.vocabulary
+        self.known: set[Sequence] = set()  # whose earlier tokens the vocabulary has seen, cached ones too
+        super().__init__(target, self.vocabulary.tokens, drafter.label_temperature)
+        if self.vocabulary.recent:  # indexing the device's copy with a list would wait for the device
+            self.vocabulary.weight = target.checkpoint.output_weight()
+
+    def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
+        """The newest tokens reach the vocabulary a step late, since the passes after them are queued already."""
+        met = (s.tokens[start if s in self.known else 0 : start + len(rows) + 1] for s, start, rows in commits)
+        if replaced := self.vocabulary.include(token for tokens in met for token in tokens):
+            self.tokens.index_copy_(0, *upload([list(replaced), list(replaced.values())], self.tokens.device))
+        self.known.update(commit.sequence for commit in commits)
+
+    def release(self, sequence: Sequence) -> None:
+        self.known.discard(sequence)
+
+    def follow(self, step: Verified) -> Tensor:
+        features = self.model.features(torch.cat([step.states[tap] for tap in self.taps], 1))
+        following = replace(step.batch, positions=step.batch.positions + 1, slots=step.drawn_slots)
+        self.model.remember(features, step.drawn, following)
+        return features
+
+    def guess(self, features: Tensor, tokens: Tensor, batch: Batch, draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        features, logits = self.model(features, tokens, batch)
+        return features, *self.offers(logits, batch, draws)
+
+
+class DeviceModel(OnDevice):
+    """It computes the same rows as the target and keeps the same paths, so it is never behind."""
+
+    name = "model"
+    taps = ()
+    feature_size = 1  # unused: all that it knows is in its keys
+
+    def __init__(self, drafter: ModelDrafter, target: Model) -> None:
+        super().__init__(target, list(range(drafter.vocab_size)), label_temperature=1.0)
+        self.model, self.max_depth = drafter.model, int(min(drafter.max_depth, MAX_TREE_ROWS))
+
+    def hidden(self, tokens: Tensor, batch: Batch) -> Tensor:
+        return self.model(tokens.clamp(max=len(self.tokens) - 1), batch)[0]
+
+    def follow(self, step: Verified) -> Tensor:
+        assert isinstance(self.model.cache, TritonCache)
+        hidden = self.hidden(step.tokens, step.batch)
+        self.model.cache.move_paths(*step.moves)
+        return hidden[:, :1]
+
+    def guess(self, features: Tensor, tokens: Tensor, batch: Batch, draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits = self.model.head(self.hidden(tokens, batch))[:, : len(self.tokens)]
+        return features, *self.offers(logits, batch, draws)
+
+
+def on_device(drafter: HeadDrafter | ModelDrafter, target: Model) -> DeviceHead | DeviceModel:
+    return DeviceHead(drafter, target) if isinstance(drafter, HeadDrafter) else DeviceModel(drafter, target)

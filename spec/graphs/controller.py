@@ -1,0 +1,131 @@
+"""The controller's choices for padded steps: a bucket of rows and a number of draft passes.
+
+Both are made before the device's guesses can be seen, so they rest on how likely its guesses have lately been at each
+depth. Which nodes fill the bucket is then up to the device.
+"""
+
+import math
+from types import SimpleNamespace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftwood.spec.controller import PROBE_STEPS, Controller
+from draftwood.spec.costs import StepCosts
+from draftwood.spec.followers import Followers
+from draftwood.spec.graphs.buckets import MOST_DRAFTED_ROWS, row_bucket, row_buckets
+from draftwood.spec.graphs.growth import DEEPEST, GUESSES
+from draftwood.spec.graphs.stage import TRUST_BINS, child_name
+from draftwood.spec.tree import Node, Tree
+
+CONFIDENCES = ((np.arange(TRUST_BINS) + 0.5) / TRUST_BINS) ** 2
+TRUST_STEPS = 8  # for which a table of trust is used
+LESSONS = 8  # sequences that calibration learns from in a step
+
+
+class BucketController(Controller):
+    """`draft` still runs the host's drafters, and its trees are their candidates."""
+
+    def __init__(self, followers: Followers, costs: StepCosts, fixed_rows: int | None, width: int) -> None:
+        super().__init__(followers, costs, fixed_rows, width)
+        self.profile = np.outer(0.7 ** np.arange(1, DEEPEST + 1), 0.3 ** np.arange(GUESSES))  # reach by depth and rank
+        self.depth, self.steps = 4, 0
+        self.depth_s: dict[int, float] = {}  # of one draft pass, by seats
+        self.verified_rows, self.passes_s = 1.0, 0.0  # recent averages, for a sequence and for a step
+        self.trusts: dict[int, NDArray[np.float64]] = {}
+
+    def price(self, trees: list[Tree]) -> float:
+        count, keys, rows = len(trees), sum(tree.position for tree in trees), self.verified_rows
+        drafted_s = self.costs.seconds(count * rows, keys, keys * rows) + max(self.passes_s, count * self.draft_s)
+        return count * max(self.tokens / drafted_s, 1 / self.costs.seconds(row_bucket(count), keys, keys))
+
+    def choose_rows(self, trees: list[Tree], depths: list[int], base_rows: int, price: float) -> int:
+        """How many drafted nodes to verify, given how deep the device has drafted for each tree."""
+        known = [node.reach for tree in trees for node in tree.nodes[1:]]
+        if not known and not any(depths):
+            return 0
+        if self.fixed_rows:
+            return sum(map(self.most_nodes, trees))
+        reach = np.concatenate([known, np.tile(self.profile[: max(depths)].ravel(), np.count_nonzero(depths))])
+        return self.best_bucket(reach, trees, base_rows, price)[1] - base_rows
+
+    def choose_depth(self, trees: list[Tree], seats: int, most: int, price: float) -> int:
+        """How many passes to draft for the next step. It moves by one at a time."""
+        if self.fixed_rows:
+            return min(most, self.fixed_rows - 1)
+
+        def profit(depth: int) -> float:
+            reach = np.tile(self.profile[:depth].ravel(), len(trees))
+            return self.best_bucket(reach, trees, len(trees), price)[0] - price * depth * self.depth_s.get(seats, 0.0)
+
+        self.depth = max({min(max(self.depth + change, 0), most) for change in (-1, 0, 1)}, key=profit)
+        return min(self.depth + (self.steps % PROBE_STEPS == 0), most)  # look further now and then
+
+    def best_bucket(self, reach: NDArray[np.float64], trees: list[Tree], base: int, price: float) -> tuple[float, int]:
+        """The most profit, in tokens, and the rows that bring it."""
+        worth = reach - price * self.costs.row_s(sum(tree.position for tree in trees) // len(trees))
+        gains = np.append(0, np.sort(worth[worth > 0])[::-1][:MOST_DRAFTED_ROWS].cumsum())
+        buckets = row_buckets(base, base + len(gains) - 1)
+        return max(
+            (gains[min(rows - base, len(gains) - 1)] - price * self.costs.seconds(rows), rows) for rows in buckets
+        )
+
+    def trust(self, tree: Tree, name: str) -> NDArray[np.float64]:
+        """[2, TRUST_BINS]: the calibration of a drafter for this sequence, as a table that the device can apply."""
+        heat = min(math.ceil(4 * tree.sequence.sampler.draw.temperature), 8)
+        if heat not in self.trusts:
+            guesses = list(enumerate(CONFIDENCES.tolist()))
+            rated = [self.rated(tree, depth, name, guesses).children.values() for depth in (0, 1)]
+            self.trusts[heat] = np.array([[node.chance for node in nodes] for nodes in rated]) / CONFIDENCES
+        return self.trusts[heat]
+
+    def rated(self, tree: Tree, depth: int, name: str, guesses: list[tuple[int, float]]) -> Node:
+        """A node outside the tree, with a drafter's guesses under it."""
+        parent = Node(tree, None, 0)
+        parent.depth, parent.asked = depth, [name]
+        for token, confidence in guesses:
+            parent.child(token).offers[name] = confidence
+        self.calibration.rate(parent)
+        return parent
+
+    def learn(self, paths: list[list[Node]]) -> None:
+        """Only the averages. The rest can wait until the device is busy again."""
+        self.steps += 1
+        if self.steps % TRUST_STEPS == 0:
+            self.trusts.clear()
+        if paths:
+            rate = min(0.05 * len(paths), 0.3)
+            self.tokens += rate * (sum(map(len, paths)) / len(paths) - self.tokens)
+            self.verified_rows += rate * (sum(len(p[0].tree.nodes) for p in paths) / len(paths) - self.verified_rows)
+
+    def learn_from_host(self, tree: Tree, drawn: list[int]) -> None:
+        node: Node | None = tree.root
+        for token in drawn:
+            if node and node.asked:
+                self.calibration.learn(node, token)
+                node = node.children.get(token)
+
+    def learn_from_device(self, tree: Tree, drawn: list[int], name: str, guesses: SimpleNamespace) -> None:
+        """`guesses` holds one seat's arrays of [depths, guesses]."""
+        path = 0
+        for depth, token in enumerate(drawn[: len(guesses.reach)]):
+            under = (guesses.parents[depth] == path) & (guesses.reach[depth] > 0)
+            if not under.any():
+                return
+            pairs = zip(guesses.tokens[depth, under].tolist(), guesses.confidence[depth, under].tolist(), strict=True)
+            parent = self.rated(tree, depth, name, list(pairs))
+            self.calibration.learn(parent, token)
+            parent.children.clear()
+            path = child_name(path, token)
+
+    def observe_drafts(self, reach: NDArray[np.float32], seats: int, seconds: float) -> None:
+        """`reach` is [sequences, depths, guesses], from passes that took that long in all."""
+        sequences, depths, kept = reach.shape
+        self.passes_s += 0.2 * (seconds - self.passes_s)
+        if depths and sequences:
+            seen = np.pad(reach.mean(0), ((0, 0), (0, GUESSES - kept)))
+            self.profile[:depths] += min(0.1 * sequences, 0.5) * (seen - self.profile[:depths])
+            # A deeper guess cannot be likelier than the best above it, however it did when it was last tried.
+            self.profile[depths:] = np.minimum(self.profile[depths:], self.profile[depths - 1])
+            known_s = self.depth_s.get(seats, seconds / depths)
+            self.depth_s[seats] = known_s + 0.2 * (min(seconds / depths, 2 * known_s) - known_s)
