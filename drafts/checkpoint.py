@@ -16,6 +16,7 @@ __all__ = ["HeadCheckpoint", "HeadConfig", "check_target", "is_head", "load_head
 
 WEIGHTS_FILE = "head.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"
+VOCABULARY_FILE = "vocabulary.safetensors"  # an adapter's own order of tokens
 SHIPPED = Path(__file__).parent / "weights"
 
 
@@ -84,14 +85,14 @@ def _read_adapter(folder: Path, name: str, target: Checkpoint | None) -> HeadChe
     for module in settings["target_modules"]:
         down, up = (tensors[f"base_model.model.{module}.lora_{side}.weight"].float() for side in "AB")
         weights[module] = weights[module].float() + settings["lora_alpha"] / settings["r"] * up @ down
-    vocabulary = read_tensors(folder / "vocabulary.safetensors")["vocabulary"].long()
+    vocabulary = read_tensors(folder / VOCABULARY_FILE)["vocabulary"].long()
     return replace(base, name=name, weights=weights, vocabulary=vocabulary, card=card)
 
 
 def check_shapes(head: HeadCheckpoint, target: Checkpoint) -> None:
     """Raise `UserError` unless the head can run on this target at all."""
     config, layers = head.config, target.architecture.layers
-    vocab_size, hidden_size = target.tensor(EMBEDDING).shape
+    vocab_size, hidden_size = target.architecture.vocab_size, target.architecture.hidden_size
     if config.target_hidden_size != hidden_size:
         fault = f"it reads hidden states of size {config.target_hidden_size}, not {hidden_size}"
     elif config.vocab_size != vocab_size:
@@ -114,7 +115,7 @@ def check_target(head: HeadCheckpoint, target: Checkpoint) -> None:
 
 
 def target_fingerprint(target: Checkpoint) -> str:
-    return fingerprint(target.tensor(EMBEDDING))
+    return fingerprint(target.base.tensor(EMBEDDING))
 
 
 def _mismatch(head: HeadCheckpoint, target: Checkpoint, fault: str) -> UserError:

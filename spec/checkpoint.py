@@ -24,6 +24,7 @@ class Checkpoint:
     generation: dict[str, Any]  # the generation config, over the model's own
     files: dict[str, Path]  # where each tensor is
     merged: dict[str, Tensor] = field(default_factory=dict)  # every tensor, where an adapter has been merged
+    adapted: "Checkpoint | None" = None  # the model under that adapter
 
     @classmethod
     def open(cls, name_or_folder: str | Path) -> "Checkpoint":
@@ -51,7 +52,12 @@ class Checkpoint:
         except Exception as error:  # peft has no error type of its own
             raise UserError(f"cannot merge the adapter {name}: {str(error).strip().splitlines()[0]}") from None
         tokenizer_folder = folder if (folder / "tokenizer.json").exists() else base.tokenizer_folder
-        return cls(name, folder, tokenizer_folder, base.architecture, base.generation, {}, merged)
+        return cls(name, folder, tokenizer_folder, base.architecture, base.generation, {}, merged, base)
+
+    @property
+    def base(self) -> "Checkpoint":
+        """This model without its adapter, if it has one."""
+        return self.adapted or self
 
     def has(self, name: str) -> bool:
         return name in self.files or name in self.merged
