@@ -57,6 +57,7 @@ class StepStats:
     used_pages: int = 0  # held by requests; pages that only the prefix cache keeps count as free
     preempted: int = 0
     prompt_rows: int = 0
+    transferred_tokens: int = 0  # of prompts, whose pages came from a prefill pool
     decoding: int = 0  # sequences that were past their prompt
     trees: int = 0  # those of them that had at least one drafted node
     tokens: int = 0  # gained by the decoding sequences

@@ -48,6 +48,7 @@ class Courier:
             if output.finish and (request := self.exports.pop(output.request_id, None)):
                 # Its pages are idle now, and stay as they are until the next step plans.
                 step.outputs[at] = Exported(**vars(output), parcel=self.pack(request))
+        step.stats.transferred_tokens = sum(receipt.cached_tokens for receipt in self.receipts)
         step.outputs += self.receipts
         self.receipts = []
         return step
