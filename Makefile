@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PACKAGES := configs drafts evals server spec training verify_kernels
 
-.PHONY: install serve test lint
+.PHONY: install serve test test-gateways soak lint
 
 install: $(INSTALLED)
 
@@ -19,6 +19,20 @@ serve: $(INSTALLED)
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Other people's gateways and clients, in a venv of their own. Also needs nginx, prometheus and systemd-analyze.
+GATEWAYS_VENV ?= .venv-gateways
+test-gateways: $(INSTALLED) $(GATEWAYS_VENV)/installed
+	GATEWAYS_VENV=$(GATEWAYS_VENV) $(BIN)/pytest tests/gateways $(ARGS)
+
+$(GATEWAYS_VENV)/installed: tests/gateways/requirements.txt
+	$(PYTHON) -m venv $(GATEWAYS_VENV)
+	$(GATEWAYS_VENV)/bin/pip install --constraint constraints.txt --requirement $<
+	touch $@
+
+MINUTES ?= 10
+soak: $(INSTALLED)
+	$(BIN)/python -m tests.soak --minutes $(MINUTES) $(ARGS)
 
 # mypy reads the package as it is installed, from a tree of links.
 lint: $(INSTALLED)
