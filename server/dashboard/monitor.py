@@ -33,6 +33,8 @@ class Monitor:
 
     def start(self, info: ModelInfo) -> None:
         """The engine is ready, for the first time or again."""
+        if not self._kv_pages:  # loading was not idleness
+            self._opened_at = self._logged_at = self._clock()
         self._kv_pages = info.kv_pages
         self._about |= {"draft": info.draft, "backend": info.backend, "max_model_len": info.max_model_len}
         if self._wandb:

@@ -57,7 +57,7 @@ function lines(curves, points, window_s) {
       const pen = index - known[n - 1] <= BRIDGED_POINTS ? "L" : "M";
       return `${pen}${x(index)} ${height(points[index][curve], most)}h0`; // h0 makes a lone point a dot
     });
-    paths.push(svg("path", { class: `curve-${order}`, d: moves.join("") }));
+    paths.unshift(svg("path", { class: `curve-${order}`, d: moves.join("") })); // the first is drawn on top
     legend.append(html("span", { class: `curve-${order}` }, `${curveName(curve)} ${figure(points[known.at(-1)][curve])}`));
   });
   const ticks = [tick(PLOT.left, `${slots * window_s} s ago`, "start"), tick(PLOT.right, "now", "end")];

@@ -73,7 +73,9 @@ function summarise() {
     return html("span", { class: source }, `${source} ${share}%`);
   });
   byId("shares").replaceChildren(...shares, html("span", {}, `${sources.length} tokens in ${steps.length} steps`));
-  choose(steps.reduce((best, step, index) => (step.tokens.length > steps[best].tokens.length ? index : best), 0));
+  const leaves = ({ tree }) => tree.length + 1 - new Set(tree.map((node) => node.parent)).size;
+  const interest = steps.map((step) => step.tokens.length * leaves(step)); // a long path through a bushy tree
+  choose(interest.indexOf(Math.max(...interest)));
 }
 
 async function generate() {
