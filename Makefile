@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PACKAGES := configs drafts evals server spec training verify_kernels
 
-.PHONY: install serve test test-gateways soak lint
+.PHONY: install serve test test-gateways soak lint fuzz
 
 install: $(INSTALLED)
 
@@ -29,6 +29,11 @@ $(GATEWAYS_VENV)/installed: tests/gateways/requirements.txt
 	$(PYTHON) -m venv $(GATEWAYS_VENV)
 	$(GATEWAYS_VENV)/bin/pip install --constraint constraints.txt --requirement $<
 	touch $@
+
+# schemathesis, in a venv of its own. OPENAI_OPENAPI=FILE also fuzzes from OpenAI's own OpenAPI file.
+fuzz: $(INSTALLED)
+	test -x build/fuzz/bin/schemathesis || { $(PYTHON) -m venv build/fuzz && build/fuzz/bin/pip install schemathesis; }
+	SCHEMATHESIS=$(abspath build/fuzz/bin/schemathesis) $(BIN)/pytest tests/server/fuzz.py $(ARGS)
 
 MINUTES ?= 10
 soak: $(INSTALLED)
