@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PACKAGES := configs drafts evals server spec training verify_kernels
 
-.PHONY: install serve test test-gateways soak lint fuzz
+.PHONY: install serve test test-cluster test-gateways soak lint fuzz
 
 install: $(INSTALLED)
 
@@ -19,6 +19,11 @@ serve: $(INSTALLED)
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Tensor ranks that get killed, and replicas on a real Ray that keeps to loopback.
+test-cluster: $(INSTALLED)
+	$(BIN)/pip install --constraint constraints.txt "ray[serve]>=2.61,<3"
+	CLUSTER_TESTS=1 OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest tests/cluster $(ARGS)
 
 # Other people's gateways and clients, in a venv of their own. Also needs nginx, prometheus and systemd-analyze.
 GATEWAYS_VENV ?= .venv-gateways

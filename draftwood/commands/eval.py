@@ -20,7 +20,7 @@ from draftwood.training.prompts import read_conversations
 log = logging.getLogger(__name__)
 
 # Few sequences at once keep the pool from preempting, and already share each pass over the weights.
-DEFAULTS = {"tree_rows": 16, "max_num_seqs": 16}
+DEFAULTS: Record = {"tree_rows": 16, "max_num_seqs": 16}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

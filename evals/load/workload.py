@@ -72,7 +72,7 @@ class Filler:
 
     def lognormal_jobs(self, prompt: Sequence[float], output: Sequence[float]) -> Iterator[Job]:
         while True:
-            yield self.job(*(round(self.random.lognormal(*shape)) for shape in (prompt, output)))
+            yield self.job(*(round(self.random.lognormal(mean, sigma)) for mean, sigma in (prompt, output)))
 
 
 def user(words: Sequence[str]) -> Messages:

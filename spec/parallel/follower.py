@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from draftwood.spec.checkpoint import Checkpoint
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.spec.parallel.handover import PageData
@@ -26,12 +25,11 @@ from draftwood.verify_kernels.errors import UnsupportedError
 
 class Follower:
     def __init__(
-        self, line: Line, folder: str, rank: int, config: EngineConfig, dtype: torch.dtype, max_len: int
+        self, line: Line, folder: str, shard: Shard, config: EngineConfig, dtype: torch.dtype, max_len: int
     ) -> None:
-        self.line, self.folder = line, folder
+        self.line, self.folder, self.shard = line, folder, shard
         self.kernels = load_kernels(config.backend, config.device, dtype, config.threads)
-        self.shard = Shard.of(Checkpoint.open(config.model), rank, config.tensor_parallel_size)
-        self.model = ShardModel(self.shard, self.kernels, max_len, config.quantize)
+        self.model = ShardModel(shard, self.kernels, max_len, config.quantize)
 
     def join(self) -> None:
         join_group(self.folder, self.shard.rank, self.shard.ranks, self.kernels.device)

@@ -54,7 +54,7 @@ class LeaderModel(ShardModel):
         self.close = weakref.finalize(self, self.ranks.close)
         try:
             for rank, other in enumerate(others, 1):
-                self.ranks.start(rank, other, dtype, max_len)
+                self.ranks.start(Shard.of(checkpoint, rank, config.tensor_parallel_size), other, dtype, max_len)
             super().__init__(Shard.of(checkpoint, 0, config.tensor_parallel_size), kernels, max_len, config.quantize)
             self.ranks.join(kernels.device)
         except BaseException:

@@ -62,7 +62,7 @@ class Shard(Checkpoint):
             heads=kv_heads * arch.heads // arch.kv_heads,
             intermediate_size=inner.stop - inner.start,
         )
-        return cls(**vars(whole) | {"architecture": narrow}, whole=whole, rank=rank, ranks=ranks)
+        return replace(cls(**vars(whole), whole=whole, rank=rank, ranks=ranks), architecture=narrow)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         *_, module, kind = name.split(".")

@@ -57,8 +57,8 @@ def test_pairing_finds_a_gain_that_the_spread_between_prompts_would_hide():
     assert paired_gain(ours, theirs)["low"] > 0
 
 
-def test_a_perfect_draft_fills_its_chain(eval_model):
-    config = EngineConfig(model=eval_model, draft="off", kv_cache_gb=0.01, threads=1, tree_rows=4)
+def test_a_perfect_draft_fills_its_chain(tiny_llama):
+    config = EngineConfig(model=tiny_llama, draft="off", kv_cache_gb=0.01, threads=1, tree_rows=4)
     plain, prompts = build_engine(config), [Prompt([n] * 20, "any") for n in range(5, 9)]
     texts = {answer.prompt.digest: answer.text for answer in answer_all(plain, prompts, 13, temperature=1)}
     drafter = RightDrafter(defaultdict(list, {str(n): texts[prompt.digest] for n, prompt in enumerate(prompts, 1)}))
@@ -67,8 +67,8 @@ def test_a_perfect_draft_fills_its_chain(eval_model):
     assert [depth["acceptance"] for depth in summarize(answers, 1)["depths"]] == [1, 1, 1]
 
 
-def test_a_draft_gains_over_none(evaluate, eval_model):
-    (run,) = evaluate("--draft", eval_model, "--no-lookup", "--temperature", 0, "--against", "off")["runs"]
+def test_a_draft_gains_over_none(evaluate, tiny_llama):
+    (run,) = evaluate("--draft", tiny_llama, "--no-lookup", "--temperature", 0, "--against", "off")["runs"]
     assert run["baseline"]["tokens_per_step"]["value"] == 1
     assert run["baseline"]["gain"]["low"] > 1
     assert list(run["sources"]) == ["model"]

@@ -20,11 +20,11 @@ def test_the_comparison_agrees_with_scipy_and_torch():
 
 
 @pytest.mark.parametrize("prompt_tokens", [1, CHUNK_ROWS, CHUNK_ROWS + 1, CHUNK_ROWS + 9])
-def test_scored_positions_are_the_answers_own(eval_model, prompt_tokens):
+def test_scored_positions_are_the_answers_own(tiny_llama, prompt_tokens):
     tokens = [7 * n % 259 for n in range(prompt_tokens + 20)]
-    model = Model(Checkpoint.open(eval_model), ReferenceKernels(), 256)
+    model = Model(Checkpoint.open(tiny_llama), ReferenceKernels(), 256)
     model.allocate(16)
-    expected = AutoModelForCausalLM.from_pretrained(eval_model)(torch.tensor([tokens])).logits[0, -21:-1]
+    expected = AutoModelForCausalLM.from_pretrained(tiny_llama)(torch.tensor([tokens])).logits[0, -21:-1]
     logits = torch.cat(list(answer_logits(model, tokens[:prompt_tokens], tokens[prompt_tokens:])))
     torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
 

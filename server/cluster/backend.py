@@ -1,0 +1,136 @@
+"""The front end's side of the cluster. It remembers every stream's tokens, so a replica holds nothing that matters."""
+
+import asyncio
+import logging
+import pickle
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import ray
+from ray import serve
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from draftwood.server.backend import Deliver
+from draftwood.server.cluster.application import deploy
+from draftwood.server.cluster.fleet import Fleet
+from draftwood.server.cluster.mailbox import Letter, Mailbox
+from draftwood.server.cluster.settings import ClusterConfig
+from draftwood.server.errors import ApiError
+from draftwood.server.resumption import Unfinished
+from draftwood.spec.config import EngineConfig
+from draftwood.spec.errors import UserError
+from draftwood.spec.report import Output, StepStats
+from draftwood.spec.request import ModelInfo, Request
+
+log = logging.getLogger(__name__)
+
+MOST_STRIKES = 6  # replicas that may be lost under one request before it gets any further
+
+
+class Cluster:
+    """A `Backend`."""
+
+    def __init__(self, cluster: ClusterConfig, engine: EngineConfig, resources: dict[str, int], name: str) -> None:
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        self._mailbox: Any = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
+        self._handle = deploy(cluster, engine, resources, name, self._mailbox)
+        self._name, self._shared = name, cluster.ray_address is not None
+        self._fleet = Fleet()
+        self._info: ModelInfo | None = None  # once every replica has first come up
+        self._open: dict[str, tuple[Unfinished, asyncio.Task[None]]] = {}  # by request id
+        self._attempts: dict[str, Unfinished] = {}  # by attempt id
+        self.ready = False
+
+    async def run(self, on_ready: Callable[[ModelInfo], None], on_step: Callable[[StepStats], None]) -> NoReturn:
+        self._on_ready, self._on_step = on_ready, on_step
+        try:
+            while True:
+                for letter in await self._mailbox.take.remote():
+                    self._read(pickle.loads(letter))
+                if self._fleet.forget_silent(time.monotonic()):
+                    self._report(StepStats())
+                if self._info is None and await self._deployed() and self._fleet.engines:
+                    self._info = self._fleet.info()
+                    on_ready(self._info)
+                self.ready = bool(self._info and self._fleet.engines)
+        except RayError as error:
+            raise UserError(f"lost the Ray cluster: {type(error).__name__}") from None
+        finally:
+            if self._shared:  # a private Ray ends with this process
+                with suppress(RayError, TimeoutError):
+                    await asyncio.to_thread(serve.delete, self._name)
+
+    def submit(self, request: Request, deliver: Deliver) -> None:
+        entry = Unfinished(request, deliver)
+        self._open[request.id] = entry, asyncio.create_task(self._pursue(entry))
+
+    def abort(self, request_id: str) -> None:
+        if request_id in self._open:
+            self._close(request_id).cancel()
+
+    def _close(self, request_id: str) -> asyncio.Task[None]:
+        entry, task = self._open.pop(request_id)
+        self._attempts.pop(entry.attempt_id, None)
+        return task
+
+    async def _pursue(self, entry: Unfinished) -> None:
+        """Hand a request to one replica after another, until one has put its last output in the mailbox."""
+        while entry.strikes < MOST_STRIKES:
+            call = self._handle.answer.remote(entry.next_attempt())
+            self._attempts[entry.attempt_id] = entry
+            try:
+                await call
+                return
+            except asyncio.CancelledError:
+                call.cancel()
+                raise
+            except Exception as error:
+                if self._attempts.pop(entry.attempt_id, None) is None:
+                    return  # it had finished
+                log.warning("a replica was lost (%s); its request carries on elsewhere", type(error).__name__)
+            entry.blame()
+            await asyncio.sleep(0.05 * 2**entry.strikes)
+        self._close(entry.request.id)
+        entry.deliver(ApiError(503, "Every replica that took this request was lost.", code="replicas_lost"))
+
+    async def _deployed(self) -> bool:
+        application = (await asyncio.to_thread(serve.status)).applications[self._name]
+        if application.status == "DEPLOY_FAILED":
+            reasons = [application.message, *(pool.message for pool in application.deployments.values())]
+            raise UserError(f"the replicas did not start: {max(reasons, key=len).strip().splitlines()[-1]}")
+        return bool(application.status == "RUNNING")
+
+    def _read(self, letter: Letter) -> None:
+        member = self._fleet.hear(letter, time.monotonic())
+        for item in letter.items:
+            if isinstance(item, StepStats):
+                member.last = item
+                self._report(item)
+            elif isinstance(item, ModelInfo):
+                member.starts += 1
+                if self._info:
+                    log.info("replica %s is ready", letter.sender)
+                    if member.starts > 1:
+                        self._on_ready(self._info)
+            elif isinstance(item, UserError):
+                if self._info is None:
+                    raise item
+                log.error("replica %s has no engine: %s", letter.sender, item)
+            else:
+                self._deliver(*item)
+
+    def _report(self, stats: StepStats) -> None:
+        if self._info:
+            self._on_step(self._fleet.total(stats, self._info.kv_pages))
+
+    def _deliver(self, attempt_id: str, news: Output | Exception) -> None:
+        if (entry := self._attempts.get(attempt_id)) is None:
+            return  # aborted, or already carrying on elsewhere from an earlier token
+        if isinstance(news, Exception) or news.finish:
+            self._close(entry.request.id)
+        else:
+            entry.advance(news)
+        entry.deliver(news)

@@ -1,0 +1,73 @@
+"""Start a private Ray, or join a cluster, and say what each replica needs of it."""
+
+import logging
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+
+from draftwood.server.backend import Backend
+from draftwood.server.cluster.settings import ClusterConfig
+from draftwood.spec.config import EngineConfig
+from draftwood.spec.errors import UserError
+from draftwood.verify_kernels.cpu.machine import usable_cores
+
+# Ray reads these as it is imported.
+LOCAL_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: listen on loopback, and look for no route outwards
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",
+}
+
+
+def start_local_ray(cpus: int = 1) -> str:
+    """Returns its address. It ends with the calling thread, and talks to nothing beyond this machine."""
+    os.environ.update(LOCAL_ENVIRONMENT)
+    from unittest.mock import patch
+
+    import ray
+    from ray._private.node import Node
+
+    # Even with the dashboard and usage statistics off, Ray's API server asks cloud metadata addresses where it runs.
+    # Nothing here needs that server. Stating that there are no TPUs spares another such question.
+    with patch.object(Node, "start_api_server"):
+        ray.init("local", num_cpus=cpus, resources={"TPU": 0}, include_dashboard=False, logging_level=logging.ERROR)
+    return str(ray.get_runtime_context().gcs_address)
+
+
+def join_ray(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.ERROR)
+    except Exception as error:  # Ray's errors share no type
+        raise UserError(f"cannot join the Ray cluster at {address}: {str(error).strip().splitlines()[0]}") from None
+
+
+def launch(cluster: ClusterConfig, engine: EngineConfig, name: str) -> Backend:
+    """Call this on the main thread, before signal handlers are set. `name` tells servers on one cluster apart."""
+    if not (find_spec("ray") and find_spec("starlette")):
+        raise UserError("replicas need Ray Serve; install draftwood's `cluster` extra: pip install '.[cluster]'")
+    if ":" in engine.device:
+        raise UserError("Ray gives each replica its GPUs, so use --device cuda, and CUDA_VISIBLE_DEVICES to choose")
+    if cluster.ray_address:
+        join_ray(cluster.ray_address)
+    else:
+        start_local_ray()
+    import ray
+
+    from draftwood.server.cluster.backend import Cluster
+
+    found, ranks = ray.cluster_resources(), engine.tensor_parallel_size
+    processes = (cluster.most_replicas + cluster.prefill_replicas) * ranks
+    on_gpus = engine.device == "cuda" or (engine.device == "auto" and engine.backend != "cpu" and "GPU" in found)
+    if on_gpus and not cluster.ray_address and found.get("GPU", 0) < processes:
+        raise UserError(f"these replicas need {processes} GPUs, and this machine has {found.get('GPU', 0):g}")
+    if cluster.ray_address:
+        node_cores = max(node["Resources"].get("CPU", 0) for node in ray.nodes())
+        cores = min(found.get("CPU", 0) // processes, node_cores // ranks)
+    else:
+        cores = usable_cores() // processes
+    threads = engine.threads or (1 if on_gpus else max(int(cores), 1))
+    # A private Ray has no other tenants to keep cores from, so it need not count them.
+    resources = {"num_cpus": threads * ranks if cluster.ray_address else 0, "num_gpus": ranks if on_gpus else 0}
+    return Cluster(cluster, replace(engine, threads=threads), resources, name)

@@ -1,0 +1,23 @@
+"""Servers of many processes, all on loopback: `make test-cluster`."""
+
+import os
+
+import pytest
+
+from tests.server.running import serve
+from tests.spec.parallel.scale_models import random_head, uneven_model
+
+collect_ignore_glob = [] if os.environ.get("CLUSTER_TESTS") else ["test_*.py"]
+
+
+@pytest.fixture(scope="session")
+def engine_flags(tmp_path_factory):
+    """A model, and a fixed tree, since the controller would soon stop asking an untrained head."""
+    model = uneven_model(tmp_path_factory.mktemp("model"), max_position_embeddings=4096)
+    return [model, "--draft", random_head(tmp_path_factory.mktemp("head")), "--tree-rows", 4]
+
+
+@pytest.fixture(scope="session")
+def single(engine_flags):
+    with serve(*engine_flags) as server:
+        yield server
