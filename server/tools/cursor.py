@@ -46,32 +46,37 @@ class Cursor:
         return self.text[start : self.at]
 
     def pass_until(self, marker: str, sink: Callable[[str], None]) -> Read[bool]:
-        """Hand `sink` each character up to `marker` or the end, and say whether it was the marker."""
+        """Hand `sink` the text up to `marker` or the end, and say whether it was the marker."""
         while char := (yield from self.peek()):
             if char == marker[:1] and (yield from self.sees(marker)):
                 return True
-            sink(char)
-            self.at += 1
+            stop = self.text.find(marker[0], self.at + 1) if marker else -1
+            start, self.at = self.at, len(self.text) if stop < 0 else stop
+            sink(self.text[start : self.at])
         return False
 
     def pass_json(self, sink: Callable[[str], None]) -> Read[None]:
         """Hand `sink` one JSON value, as written. Only its extent is found: a model's slips are the caller's to see."""
         yield from self.take_while(str.isspace)
-        depth, quoted, escaped = 0, False, False
-        while char := (yield from self.peek()):
-            if quoted:
-                quoted, escaped = escaped or char != '"', not escaped and char == "\\"
-            elif char == "<" or (depth == 0 and char in ",}]"):  # "<" is no JSON: a closing marker came early
-                return
-            else:
-                quoted = char == '"'
-                depth += (char in "{[") - (char in "}]")
-            sink(char)
-            self.at += 1
-            if depth == 0 and not quoted and char in '"}]':
-                return
+        depth, quoted, escaped, done = 0, False, False, False
+        while not done and (yield from self.peek()):
+            start = self.at
+            while not done and self.at < len(self.text):
+                char = self.text[self.at]
+                if quoted:
+                    quoted, escaped = escaped or char != '"', not escaped and char == "\\"
+                elif char == "<" or (depth == 0 and char in ",}]"):  # "<" is no JSON: a closing marker came early
+                    done = True
+                    break
+                else:
+                    quoted = char == '"'
+                    depth += (char in "{[") - (char in "}]")
+                self.at += 1
+                done = depth == 0 and not quoted and char in '"}]'
+            if self.at > start:
+                sink(self.text[start : self.at])
 
     def take_json(self) -> Read[str]:
-        chars: list[str] = []
-        yield from self.pass_json(chars.append)
-        return "".join(chars)
+        pieces: list[str] = []
+        yield from self.pass_json(pieces.append)
+        return "".join(pieces)

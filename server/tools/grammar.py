@@ -62,6 +62,7 @@ class ReplyGrammar:
     def _call(self, form: CallFormat, tool: Tool) -> str:
         # The id keeps the parameters' own references ("#/$defs/...") working inside the call's object.
         arguments = {"$id": "urn:draftwood:arguments", "type": "object"} | tool.parameters
+        arguments.pop("$schema", None)  # or an old draft would not know "$id"
         if form.arguments_marker:
             head = f"{json.dumps(tool.name)} ({self._marker(form.id_marker)} ID)? {self._marker(form.arguments_marker)}"
             return f"{head} {self._json(arguments, tool.field, tool.strict)}"

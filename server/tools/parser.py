@@ -76,8 +76,7 @@ class ReplyParser:
                     yield from cursor.take("]")
                 yield from cursor.take(form.closer)
                 return
-        for char in cursor.text[unused : cursor.at]:
-            self._add_content(char)
+        self._add_content(cursor.text[unused : cursor.at])
 
     def _call(self, form: CallFormat, marked: bool) -> Read[bool]:
         cursor = self._cursor
@@ -132,21 +131,20 @@ class ReplyParser:
         cursor.at = start
         return None
 
-    def _add_reasoning(self, char: str) -> None:
-        self._news.reasoning += self._release(char)
+    def _add_reasoning(self, text: str) -> None:
+        self._news.reasoning += self._release(text)
 
-    def _add_content(self, char: str) -> None:
-        if self._has_content or not (self.called and char.isspace()):
-            text = self._release(char)
-            self._news.content += text
-            self._has_content |= bool(text)
+    def _add_content(self, text: str) -> None:
+        text = self._release(text.lstrip() if self.called and not self._has_content else text)
+        self._news.content += text
+        self._has_content |= bool(text)
 
-    def _release(self, char: str) -> str:
-        if char.isspace():
-            self._space += char
-            return ""
-        text, self._space = self._space + char, ""
-        return text
+    def _release(self, text: str) -> str:
+        """All that has come, but for white space at its end."""
+        text = self._space + text
+        released = text.rstrip()
+        self._space = text[len(released) :]
+        return released
 
     def _start_call(self, name: str) -> None:
         call_id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(CALL_ID_CHARS))

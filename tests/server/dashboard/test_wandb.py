@@ -10,7 +10,9 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from draftwood.server.dashboard import Monitor, wandb_feed
 from draftwood.server.dashboard.charts import SECTIONS
+from tests.models import tiny_model
 from tests.server.dashboard.samples import INFO, STEP
+from tests.server.running import serve
 
 KEY = "0" * 40
 BLOCK_BYTES, HEADER_BYTES = 32768, 7
@@ -35,20 +37,21 @@ def history(path):
     return [{item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in row} for row in rows]
 
 
-def test_with_no_account_the_figures_land_in_an_offline_run(fake_wandb, tmp_path):
-    monitor = Monitor("tiny", "team/serving")
-    monitor.start(INFO)
-    monitor.on_step(STEP)
-    monitor.on_request(0.25, 0.02, 0.0)
-    monitor.close()
+def test_with_no_account_a_served_request_lands_in_an_offline_run_without_its_text(fake_wandb, tmp_path):
+    flags = ["--wandb", "team/serving", "--served-model-name", "tiny", "--draft", "lookup", "--tree-rows", 4]
+    with serve(tiny_model(tmp_path / "model"), *flags, key="secret-key") as server:
+        server.complete("private words " * 4, max_tokens=40, temperature=0, ignore_eos=True)
+        server.process.terminate()
+        server.process.wait(120)
 
     (path,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     run = next(record.run for record in records(path) if record.HasField("run"))
-    (point,) = history(path)
     assert (run.entity, run.project) == ("team", "serving")
     assert {item.key: json.loads(item.value_json) for item in run.config.update}["model"] == "tiny"
-    assert point["acceptance_by_source/head"] == 25 and point["first_token_ms/p99"] == 250
-    assert all(set(chart.curves) & set(point) for charts in SECTIONS.values() for chart in charts)
+    logged = {name for point in history(path) for name in point}
+    assert all(logged & set(chart.curves) for charts in SECTIONS.values() for chart in charts)
+    saved = b"".join(file.read_bytes() for file in path.parent.rglob("*") if file.is_file())
+    assert b"private words" not in saved and b"secret-key" not in saved
     assert not fake_wandb.asked.is_set()
 
 

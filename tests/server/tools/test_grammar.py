@@ -7,7 +7,7 @@ import pytest
 from llguidance import LLMatcher
 
 from draftwood.server.tools import Dialect, response_grammar
-from draftwood.server.tools.schema import MAX_SCHEMA_OBJECTS
+from draftwood.server.tools.schema import MAX_SUBSCHEMAS, MAX_VALUES
 from draftwood.spec.errors import RequestError
 from tests.server.tools.families import CALLS, tokenizer_for, tool
 
@@ -146,6 +146,9 @@ def chain(links, link):
         ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
         ({"description": "x" * 300_000}, "limit of 262144 bytes"),
         (chain(3000, dict), "limit of 1000 objects"),
+        ({"properties": dict.fromkeys(map(str, range(8000)), True)}, "limit of 1000 objects"),
+        ({"required": list(map(str, range(30_000)))}, "limit of 3000 values"),
+        ({"patternProperties": {"a?" * 30_000: {}}}, "limit of 1024 characters"),
         ("object", "must be objects"),
     ],
 )
@@ -156,8 +159,18 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_the_reason(schema, wor
 
 
 def test_the_deepest_schemas_within_the_limit_compile():
-    assert response_grammar(schema_format(chain(MAX_SCHEMA_OBJECTS - 3, dict)))
-    assert response_grammar(schema_format(chain(MAX_SCHEMA_OBJECTS // 2 - 2, lambda ref: {"items": ref})))
+    assert response_grammar(schema_format(chain(MAX_SUBSCHEMAS - 3, dict)))
+    assert response_grammar(schema_format(chain(MAX_SUBSCHEMAS // 2 - 2, lambda ref: {"items": ref})))
+    assert response_grammar(schema_format({"required": list(map(str, range(MAX_VALUES - 2)))}))
+
+
+@pytest.mark.parametrize("draft", ["04", "07"])
+def test_parameters_in_an_older_draft_keep_their_references(draft):
+    parameters = {"properties": {"a": {"$ref": "#/definitions/a"}}, "definitions": {"a": {"type": "integer"}}}
+    tools = [tool("f", parameters | {"$schema": f"http://json-schema.org/draft-{draft}/schema#"})]
+    model = Model("hermes")
+    reply = model.dialect.reply("", tools=tools, tool_choice="required")
+    assert model.allows(reply, model.call("f", {"a": 1})) and not model.allows(reply, model.call("f", {"a": "1"}))
 
 
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced():
