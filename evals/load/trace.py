@@ -21,6 +21,7 @@ COLUMNS = (
 MAX_TITLE_LINES = 20
 MAX_TOKENS = 10**7
 COUNT = re.compile(r"(\d+|\d{1,3}(?:[,'\s]\d{3})+)(?:[.,]00?)?")
+EXPONENT = re.compile(r"\d(\.\d*)?[eE]\+?\d+")
 
 
 class Arrival(NamedTuple):
@@ -48,7 +49,7 @@ def parse(text: str) -> Iterator[Arrival]:
     unit_s = 1e-3 if names[places[0]] == "timestampms" else 1.0
     rows = csv.reader(lines[title_lines + 1 :], delimiter=delimiter, skipinitialspace=True)
     for row in rows:
-        if not any(cell.strip() for cell in row) or row[0].startswith("#") or list(map(key, row)) == names:
+        if not any(cell.strip() for cell in row) or row[0].startswith("# ") or list(map(key, row)) == names:
             continue
         try:
             if len(row) <= max(places) or any(cell.strip() for cell in row[len(names) :]):
@@ -87,6 +88,10 @@ def seconds(cell: str, unit_s: float, delimiter: str) -> float:
 
 
 def tokens(cell: str) -> int:
-    if not (match := COUNT.fullmatch(cell)) or (count := int(re.sub(r"\D", "", match[1]))) > MAX_TOKENS:
+    if match := COUNT.fullmatch(cell):
+        count = float(re.sub(r"\D", "", match[1]))
+    else:
+        count = float(cell) if EXPONENT.fullmatch(cell) else math.inf
+    if count > MAX_TOKENS:
         raise ValueError(f"{cell[:40]!r} is not a count of tokens from 0 to {MAX_TOKENS}")
-    return count
+    return round(count)

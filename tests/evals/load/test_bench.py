@@ -1,6 +1,9 @@
 import asyncio
 import json
+import os
 import socket
+import subprocess
+import sys
 import time
 
 import pytest
@@ -108,6 +111,15 @@ def test_plan_reads_what_bench_writes(bench, tmp_path, capsys):
     assert plan["capacity_tokens_per_s"] == pytest.approx(3 * level["output_tokens_per_s"])
     assert plan["hourly_cost"] == 6
     assert "A projection, not a measurement" in capsys.readouterr().out
+
+
+def test_without_an_account_wandb_gets_an_offline_run(server, tmp_path):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("WANDB", "NETRC"))}
+    environment |= {"HOME": str(tmp_path), "WANDB_BASE_URL": server.url, "WANDB_ERROR_REPORTING": "false"}
+    command = [sys.executable, "-m", "draftwood", "bench", server.url, "--requests", "2", "--wandb", "load"]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+    (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"first_token_ms/p99" in log.read_bytes()
 
 
 def test_a_key_is_asked_for_used_and_not_stored(server, bench, capsys):

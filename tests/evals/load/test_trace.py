@@ -4,7 +4,7 @@ from draftwood.evals.load.trace import read_trace
 from draftwood.spec.errors import UserError
 
 FILES = {
-    "dates": b"TIMESTAMP,ContextTokens,GeneratedTokens\n2024-03-01 23:59:59.000,1200,7\n2024-03-02 00:00:00.5,30,9\n",
+    "dates": b"TIMESTAMP,ContextTokens,GeneratedTokens\n2024-03-01 23:59:59.000,1200,7\n2024-03-02 00:00:00.5,3e1,9\n",
     "spreadsheet": "Traffic\r\n\r\nTime;Prompt tokens;Output tokens;\r\n1,0;1 200;7;\r\n;;;\r\n2,5;30,0;9;".encode(
         "utf-16"
     ),
