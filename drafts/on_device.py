@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from draftwood.drafts.head import HeadDrafter
-from draftwood.drafts.scratch import NOISE_TRUST
 from draftwood.drafts.small_model import ModelDrafter
 from draftwood.spec.drafter import Commit, Offer
 from draftwood.spec.graphs.growth import GUESSES, Verified
@@ -26,9 +25,9 @@ class OnDevice:
     costly = True
     max_depth = MAX_TREE_ROWS
 
-    def __init__(self, target: Model, tokens: list[int], label_temperature: float) -> None:
+    def __init__(self, target: Model, tokens: list[int]) -> None:
         assert isinstance(target.kernels, TritonKernels)
-        self.card, self.label_temperature = target.kernels.card, label_temperature
+        self.card = target.kernels.card
         self.tokens = upload(tokens, target.kernels.device)  # of each logit
 
     def can_expand(self, node: Node) -> bool:
@@ -49,9 +48,7 @@ class OnDevice:
         tokens = self.tokens[columns]
         owners = torch.arange(len(logits), device=logits.device) // batch.most_rows
         temperatures, noise = foresee(self.card, tokens, draws, owners, batch.positions + 1)
-        heat = temperatures / self.label_temperature
-        scores = (values + NOISE_TRUST * heat * noise) * (1 + (0.7 * heat).square()).rsqrt()
-        return tokens, scores.softmax(1) * values.exp().sum(1, keepdim=True)
+        return tokens, (values + temperatures * noise).softmax(1) * values.exp().sum(1, keepdim=True)
 
 
 class DeviceHead(OnDevice):
@@ -61,7 +58,7 @@ class DeviceHead(OnDevice):
         self.model, self.taps, self.feature_size = drafter.model, drafter.taps, drafter.model.config.hidden_size
         self.vocabulary = self.model.vocabulary
         self.known: set[Sequence] = set()  # whose earlier tokens the vocabulary has seen, cached ones too
-        super().__init__(target, self.vocabulary.tokens, drafter.label_temperature)
+        super().__init__(target, self.vocabulary.tokens)
         if self.vocabulary.recent:  # indexing the device's copy with a list would wait for the device
             self.vocabulary.weight = target.checkpoint.output_weight()
 
@@ -94,7 +91,7 @@ class DeviceModel(OnDevice):
     feature_size = 1  # unused: all that it knows is in its keys
 
     def __init__(self, drafter: ModelDrafter, target: Model) -> None:
-        super().__init__(target, list(range(drafter.vocab_size)), label_temperature=1.0)
+        super().__init__(target, list(range(drafter.vocab_size)))
         self.model, self.max_depth = drafter.model, int(min(drafter.max_depth, MAX_TREE_ROWS))
 
     def hidden(self, tokens: Tensor, batch: Batch) -> Tensor:

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from draftwood.spec.controller import PROBE_STEPS, Controller
 from draftwood.spec.costs import StepCosts
 from draftwood.spec.followers import Followers
-from draftwood.spec.graphs.buckets import MOST_DRAFTED_ROWS, row_bucket, row_buckets
+from draftwood.spec.graphs.buckets import MOST_DRAFTED_ROWS, row_bucket, row_buckets, seat_bucket
 from draftwood.spec.graphs.growth import DEEPEST, GUESSES
-from draftwood.spec.graphs.stage import TRUST_BINS, child_name
+from draftwood.spec.graphs.stage import TRUST_KNOTS, child_name
 from draftwood.spec.tree import Node, Tree
 
-CONFIDENCES = ((np.arange(TRUST_BINS) + 0.5) / TRUST_BINS) ** 2
+CONFIDENCES = np.linspace(0, 1, TRUST_KNOTS) ** 2
 TRUST_STEPS = 8  # for which a table of trust is used
 LESSONS = 8  # sequences that calibration learns from in a step
 
@@ -31,12 +31,13 @@ class BucketController(Controller):
         self.profile = np.outer(0.7 ** np.arange(1, DEEPEST + 1), 0.3 ** np.arange(GUESSES))  # reach by depth and rank
         self.depth, self.steps = 4, 0
         self.depth_s: dict[int, float] = {}  # of one draft pass, by seats
-        self.verified_rows, self.passes_s = 1.0, 0.0  # recent averages, for a sequence and for a step
+        self.verified_rows = 1.0  # a recent average, for one sequence
         self.trusts: dict[int, NDArray[np.float64]] = {}
 
     def price(self, trees: list[Tree]) -> float:
         count, keys, rows = len(trees), sum(tree.position for tree in trees), self.verified_rows
-        drafted_s = self.costs.seconds(count * rows, keys, keys * rows) + max(self.passes_s, count * self.draft_s)
+        passes_s = self.depth * self.depth_s.get(seat_bucket(count), 0.0)  # the host's drafters run meanwhile
+        drafted_s = self.costs.seconds(count * rows, keys, keys * rows) + max(passes_s, count * self.draft_s)
         return count * max(self.tokens / drafted_s, 1 / self.costs.seconds(row_bucket(count), keys, keys))
 
     def choose_rows(self, trees: list[Tree], depths: list[int], base_rows: int, price: float) -> int:
@@ -59,7 +60,7 @@ class BucketController(Controller):
             return self.best_bucket(reach, trees, len(trees), price)[0] - price * depth * self.depth_s.get(seats, 0.0)
 
         self.depth = max({min(max(self.depth + change, 0), most) for change in (-1, 0, 1)}, key=profit)
-        return min(self.depth + (self.steps % PROBE_STEPS == 0), most)  # look further now and then
+        return self.depth or int(self.steps % PROBE_STEPS == 0)
 
     def best_bucket(self, reach: NDArray[np.float64], trees: list[Tree], base: int, price: float) -> tuple[float, int]:
         """The most profit, in tokens, and the rows that bring it."""
@@ -71,12 +72,12 @@ class BucketController(Controller):
         )
 
     def trust(self, tree: Tree, name: str) -> NDArray[np.float64]:
-        """[2, TRUST_BINS]: the calibration of a drafter for this sequence, as a table that the device can apply."""
+        """[2, TRUST_KNOTS]: the calibration of a drafter for this sequence, as a table that the device can apply."""
         heat = min(math.ceil(4 * tree.sequence.sampler.draw.temperature), 8)
         if heat not in self.trusts:
             guesses = list(enumerate(CONFIDENCES.tolist()))
             rated = [self.rated(tree, depth, name, guesses).children.values() for depth in (0, 1)]
-            self.trusts[heat] = np.array([[node.chance for node in nodes] for nodes in rated]) / CONFIDENCES
+            self.trusts[heat] = np.array([[node.chance for node in nodes] for nodes in rated])
         return self.trusts[heat]
 
     def rated(self, tree: Tree, depth: int, name: str, guesses: list[tuple[int, float]]) -> Node:
@@ -121,11 +122,12 @@ class BucketController(Controller):
     def observe_drafts(self, reach: NDArray[np.float32], seats: int, seconds: float) -> None:
         """`reach` is [sequences, depths, guesses], from passes that took that long in all."""
         sequences, depths, kept = reach.shape
-        self.passes_s += 0.2 * (seconds - self.passes_s)
-        if depths and sequences:
-            seen = np.pad(reach.mean(0), ((0, 0), (0, GUESSES - kept)))
-            self.profile[:depths] += min(0.1 * sequences, 0.5) * (seen - self.profile[:depths])
-            # A deeper guess cannot be likelier than the best above it, however it did when it was last tried.
-            self.profile[depths:] = np.minimum(self.profile[depths:], self.profile[depths - 1])
-            known_s = self.depth_s.get(seats, seconds / depths)
-            self.depth_s[seats] = known_s + 0.2 * (min(seconds / depths, 2 * known_s) - known_s)
+        seen = np.pad(reach.mean(0), ((0, 0), (0, GUESSES - kept)))
+        rate = min(0.1 * sequences, 0.5) if self.depth else 0.5  # probes are rare, so each counts for more
+        self.profile[:depths] += rate * (seen - self.profile[:depths])
+        # Depths that were not tried are taken to fall off as the last one did.
+        masses = np.append(1, self.profile[:depths].sum(1))
+        fall = min(masses[-1] / max(masses[-2], 1e-9), 0.95)
+        self.profile[depths:] = np.outer(fall ** np.arange(1, DEEPEST - depths + 1), self.profile[depths - 1])
+        known_s = self.depth_s.get(seats, seconds / depths)
+        self.depth_s[seats] = known_s + 0.2 * (min(seconds / depths, 2 * known_s) - known_s)

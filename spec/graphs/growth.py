@@ -7,7 +7,7 @@ from torch import Tensor
 
 from draftwood.spec.drafter import Drafter
 from draftwood.spec.graphs.board import Board
-from draftwood.spec.graphs.stage import NAME_FACTOR, TRUST_BINS, Stage
+from draftwood.spec.graphs.stage import NAME_FACTOR, TRUST_KNOTS, Stage
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch
 
 GUESSES = 12  # for each node expanded, and kept at each depth
@@ -41,6 +41,13 @@ class DeviceDrafter(Drafter, Protocol):
 
 def slots_of(pages: Tensor, seats: Tensor, keys: Tensor) -> Tensor:
     return pages[seats, keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
+
+
+def calibrated(confidence: Tensor, trust: Tensor) -> Tensor:
+    """Interpolate each seat's [seats, guesses] confidences in its own row of [seats, TRUST_KNOTS]."""
+    place = confidence.sqrt().clamp_(max=0.9999) * (TRUST_KNOTS - 1)
+    knot = place.long()
+    return trust.gather(1, knot).lerp_(trust[:, 1:].gather(1, knot), place.frac())
 
 
 class Growth:
@@ -94,8 +101,7 @@ class Growth:
         features, children, confidence = self.drafter.guess(features, tokens.flatten(), batch, on.draws)
 
         confidence = confidence.nan_to_num(0, 0, 0).view(seats, count, GUESSES)
-        bins = (confidence.sqrt() * TRUST_BINS).long().clamp_(max=TRUST_BINS - 1)
-        chance = confidence * on.trust[:seats, min(depth, 1)].gather(1, bins.flatten(1)).view_as(bins)
+        chance = calibrated(confidence.flatten(1), on.trust[:seats, min(depth, 1)]).view_as(confidence)
         # As in `Calibration.rate`, a child stays below its parent, so the best nodes always form a tree.
         share = reach * fits * 0.999 / chance.sum(2).clamp(min=1)
         reach, best = (chance * share[:, :, None]).flatten(1).topk(self.kept)

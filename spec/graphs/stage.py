@@ -18,7 +18,7 @@ from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch, Ro
 from draftwood.verify_kernels.triton.card import upload
 from draftwood.verify_kernels.triton.sampling import DRAW_WORDS, encode
 
-TRUST_BINS = 24  # of the square root of a confidence
+TRUST_KNOTS = 25  # evenly spaced in the square root of a confidence
 NAME_FACTOR = 0x2545F4914F6CDD1D
 
 
@@ -59,7 +59,7 @@ class Stage(Board):
         floats: dict[str, tuple[int, ...]] = {
             "node_reach": node,
             "toll": seat,  # the reach that pays for one more row's attention
-            "trust": (seats, 2, TRUST_BINS),  # chance over confidence, under the root and under other nodes
+            "trust": (seats, 2, TRUST_KNOTS),  # the chance at each confidence, under the root and under other nodes
         }
         super().__init__(device, ints, floats)
         self.spare_row, self.most_keys = rows, max_len + 2 * MAX_TREE_ROWS

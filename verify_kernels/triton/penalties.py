@@ -21,7 +21,7 @@ def _penalize(
     node, rest = tl.load(row_starts + owner), tl.load(branches + row).to(tl.uint64)
     while rest > 1:  # the root's token is in the history already
         node, rest = node + 1, rest >> 1
-        count += tl.where((rest & 1 == 1) & (token == tl.load(tokens + node)), 1.0, 0.0)
+        count += tl.where(token == tl.load(tokens + node), (rest & 1).to(tl.float32), 0.0)
 
     x, repetition = tl.load(logits + index * vocab + token, live, 0.0), tl.load(how)
     x = tl.where(count + tl.load(past, live, 0.0) > 0, tl.where(x > 0, x / repetition, x * repetition), x)

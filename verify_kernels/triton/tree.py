@@ -30,13 +30,13 @@ class Walked(NamedTuple):
 
 @triton.jit(do_not_specialize=["most_pages"])
 def _lay_out(
-    node_tokens: tl.tensor, names: tl.tensor, parents: tl.tensor, roots: tl.tensor, tokens: tl.tensor, owners: tl.tensor,
-    trunks: tl.tensor, branches: tl.tensor, positions: tl.tensor, slots: tl.tensor, row_starts: tl.tensor,
-    pages: tl.tensor, most_pages: tl.tensor,
+    node_tokens: tl.tensor, names: tl.tensor, parents: tl.tensor, roots: tl.tensor, tokens: tl.tensor,
+    owners: tl.tensor, trunks: tl.tensor, branches: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    row_starts: tl.tensor, pages: tl.tensor, most_pages: tl.tensor,
 ) -> None:  # fmt: skip
     sequence, node = tl.program_id(0), tl.arange(0, BITS)
     start, root = tl.load(row_starts + sequence), tl.load(roots + sequence)
-    live, at = (root >= 0) & (start + node < tl.load(row_starts + sequence + 1)), sequence * BITS + node
+    live, at = node < tl.where(root >= 0, tl.load(row_starts + sequence + 1) - start, 0), sequence * BITS + node
     # Only an earlier node can be a parent, and the root adopts any orphan. So the rows always form a tree.
     is_parent = (tl.load(parents + at)[:, None] == tl.load(names + at)[None, :]) & (node[None, :] < node[:, None])
     above = tl.max(tl.where(is_parent, node[None, :], 0), 1)
@@ -69,7 +69,7 @@ def _walk(
 ) -> None:  # fmt: skip
     sequence, node = tl.program_id(0), tl.arange(0, BITS)
     start, stop = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
-    live = (tl.load(roots + sequence) >= 0) & (start + node < stop)
+    live = node < tl.where(tl.load(roots + sequence) >= 0, stop - start, 0)
     token, branch = tl.load(tokens + start + node, live, 0), tl.load(branches + start + node, live, 0)
     parent_branch = branch ^ (tl.full([BITS], 1, tl.int64) << node)
 

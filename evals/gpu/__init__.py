@@ -1,0 +1,1 @@
+"""A GPU benchmark that needs no download: `python -m draftwood.evals.gpu`."""

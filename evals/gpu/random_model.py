@@ -1,0 +1,84 @@
+"""Models and heads of any shape, with random weights that are made as they are loaded."""
+
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftwood.drafts.layout import HeadCheckpoint, HeadConfig, default_taps
+from draftwood.spec.architecture import Architecture
+from draftwood.spec.checkpoint import Checkpoint
+
+LLAMA_8B: dict[str, Any] = {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 16384,
+    "dtype": "bfloat16",
+}
+TINY: dict[str, Any] = {
+    "num_hidden_layers": 2,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "vocab_size": 512,
+    "max_position_embeddings": 256,
+    "dtype": "float32",
+}
+
+
+def random_weight(name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """The same for the same name and kind of device. Each layer keeps its input's scale."""
+    if device.type == "meta" or len(shape) == 1:
+        return torch.ones(shape, device=device)
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    return torch.randn(shape, device=device, generator=generator).mul_(shape[1] ** -0.5)
+
+
+@dataclass
+class RandomCheckpoint(Checkpoint):
+    device: torch.device = torch.device("cpu")
+
+    @classmethod
+    def shaped(cls, settings: dict[str, Any], device: torch.device) -> "RandomCheckpoint":
+        """`settings` are those of transformers' `LlamaConfig`."""
+        from tempfile import TemporaryDirectory
+
+        from transformers import LlamaConfig
+
+        with TemporaryDirectory() as folder:
+            LlamaConfig(**settings).save_pretrained(folder)
+            architecture = Architecture.read(Path(folder), "random")
+        return cls("random", Path(), Path(), architecture, {"eos_token_id": None}, {}, device=device)
+
+    def has(self, name: str) -> bool:
+        return not name.endswith(("bias", "q_norm.weight", "k_norm.weight"))
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return random_weight(name, shape, self.device).to(self.architecture.dtype)
+
+
+def random_head(target: Checkpoint, device: torch.device | str = "cpu") -> HeadCheckpoint:
+    arch = target.architecture
+    config = HeadConfig(
+        hidden_size=arch.hidden_size,
+        target_hidden_size=arch.hidden_size,
+        intermediate_size=arch.intermediate_size,
+        heads=arch.heads,
+        kv_heads=arch.kv_heads,
+        head_dim=arch.head_dim,
+        eps=arch.eps,
+        vocab_size=arch.vocab_size,
+        taps=default_taps(arch.layers),
+        rope_parameters={"rope_type": "default", "rope_theta": 1e4},
+        max_positions=2048,
+    )
+    weights = {name: random_weight(name, shape, torch.device(device)) for name, shape in config.shapes().items()}
+    return HeadCheckpoint(name="random", config=config, weights=weights, vocabulary=torch.arange(arch.vocab_size))
