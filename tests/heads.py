@@ -1,0 +1,31 @@
+"""Random heads for tiny models."""
+
+import torch
+
+from draftwood.drafts.checkpoint import HeadCheckpoint, HeadConfig, target_fingerprint
+from draftwood.drafts.layout import default_taps
+
+
+def random_head(target, **changes):
+    settings = {
+        "hidden_size": 64,
+        "target_hidden_size": 64,
+        "intermediate_size": 96,
+        "heads": 4,
+        "kv_heads": 2,
+        "head_dim": 16,
+        "eps": 1e-5,
+        "vocab_size": target.architecture.vocab_size,
+        "taps": default_taps(target.architecture.layers),
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1000.0},
+        "max_positions": 512,
+    }
+    config = HeadConfig(**settings | changes)
+    torch.manual_seed(0)
+    weights = {
+        name: torch.randn(shape) * 2 / shape[1] ** 0.5 if len(shape) == 2 else 1 + 0.3 * torch.randn(shape)
+        for name, shape in config.shapes().items()
+    }
+    card = {"target": {"name": target.name, "fingerprint": target_fingerprint(target)}}
+    vocabulary = torch.randperm(config.vocab_size)
+    return HeadCheckpoint(name="random", config=config, weights=weights, vocabulary=vocabulary, card=card)

@@ -1,0 +1,135 @@
+"""One distillation, from prompts to a draft with its card."""
+
+import gc
+import time
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+
+from draftwood.drafts.card import Card
+from draftwood.drafts.checkpoint import target_fingerprint, weights_digest
+from draftwood.drafts.layout import HeadCheckpoint, default_taps
+from draftwood.spec.checkpoint import Checkpoint
+from draftwood.spec.errors import UserError
+from draftwood.spec.tokenizer import Tokenizer
+from draftwood.training.collect import collect, split
+from draftwood.training.jobs import Jobs
+from draftwood.training.monitor import Monitor
+from draftwood.training.objective import Acceptance, Objective
+from draftwood.training.plan import Plan
+from draftwood.training.prompts import read_conversations
+from draftwood.training.shards import Entry, Shards
+from draftwood.training.student import Student, starting_draft
+from draftwood.training.trainer import Trainer
+from draftwood.training.workspace import Workspace, refuse_to_overwrite
+
+
+def distill(plan: Plan, started: float | None = None) -> None:
+    """Under `accelerate launch` or `torchrun`, every process calls this. The minutes count from `started`."""
+    refuse_to_overwrite(plan.out)
+    workspace = Workspace(plan.out, started or time.monotonic())
+    given = read_conversations(plan.prompts) if plan.prompts else []
+    accelerator = start_accelerator(plan)
+    target, recipe = Checkpoint.open(plan.model), plan.recipe
+    jobs = Jobs(given, Tokenizer.load(plan.model, plan.chat_template), recipe, plan.use_answers)
+    base = starting_draft(plan, target)
+    taps = base.config.taps if base else default_taps(target.architecture.layers)
+    shards = Shards(plan.data or workspace.folder / "data")
+    source = {"weights": target_fingerprint(target), "adapter": adapter_of(target), "prompts": jobs.digest}
+    source |= {"taps": list(taps), "seed": recipe.seed, "label_tokens": recipe.label_tokens}
+    settings = source | asdict(recipe) | {"init": base and weights_digest(base), "lora": plan.lora}
+
+    with Monitor(accelerator.is_main_process) as monitor, workspace.held(settings, accelerator.is_main_process):
+        if accelerator.is_main_process:
+            shards.claim(source)
+            if plan.wandb:
+                monitor.connect(plan.wandb, plan.out, asdict(recipe) | {"model": target.name})
+        accelerator.wait_for_everyone()
+        if not workspace.record.get("captured"):
+            collect(plan, jobs, shards, taps, target.architecture.hidden_size, accelerator, workspace, monitor)
+            gc.collect()  # the engine's weights and pages
+            accelerator.free_memory()
+            accelerator.wait_for_everyone()
+            if accelerator.is_main_process:
+                workspace.note(captured=True, capture_cpu_s=workspace.cpu_s)
+
+        entries, held_out = split(shards, jobs)
+        monitor.say(f"training on {len(entries)} answers of {sum(e.answer_tokens for e in entries)} tokens in all")
+        torch.set_flush_denormal(True)  # sharp softmaxes underflow, which slows a CPU's products severalfold
+        student = Student(plan, target, base, entries, accelerator.device)
+        vocabulary, head = student.frequent.to(accelerator.device), student.head
+        objective = Objective(recipe, head.label_temperature, vocabulary, head.config.vocab_size)
+        trainer = Trainer(student.model, objective, recipe, accelerator, workspace, monitor)
+        trainer.run(entries, held_out, student.learning_rate)
+
+        before, after = (Acceptance(trainer.progress.measured[at]) for at in (0, -1))
+        if base and after.chain_tokens < before.chain_tokens:
+            monitor.say("training lowered held-out acceptance, so the result keeps the weights that it started from")
+            trainer.restore(trainer.at_start)
+            after = before
+        if accelerator.is_main_process:
+            card = {
+                "target": {"name": target.name, "fingerprint": source["weights"]},
+                "made_by": f"draftwood distill {version('draftwood')}",
+                "data": describe_data(plan, entries, shards),
+                "recipe": asdict(recipe),
+                "run": describe_run(trainer, accelerator, workspace),
+                "lineage": lineage_of(base),
+                "acceptance": {"held_out_answers": len(held_out), "before": before.summary(), **after.summary()},
+            }
+            student.save(staging := workspace.staging(), card)
+            monitor.keep(staging, card)
+            workspace.publish()
+            monitor.say(f"done; serve it with: draftwood serve {plan.model} --draft {plan.out}")
+    accelerator.end_training()
+
+
+def start_accelerator(plan: Plan) -> Accelerator:
+    if plan.device not in ("auto", "cpu", "cuda"):
+        raise UserError(f"device must be auto, cpu or cuda, not {plan.device!r}; CUDA_VISIBLE_DEVICES picks a card")
+    if plan.device == "cuda" and not torch.cuda.is_available():
+        raise UserError("torch finds no GPU here")
+    gpu = plan.device != "cpu" and torch.cuda.is_available()
+    accelerator = Accelerator(cpu=not gpu, mixed_precision="bf16" if gpu and torch.cuda.is_bf16_supported() else "no")
+    if plan.threads:
+        torch.set_num_threads(plan.threads)
+    return accelerator
+
+
+def adapter_of(target: Checkpoint) -> str | None:
+    """A target's adapter changes its answers but not its fingerprint."""
+    return target.name if target.adapted else None
+
+
+def describe_data(plan: Plan, entries: list[Entry], shards: Shards) -> dict[str, Any]:
+    return {
+        "prompts": plan.prompts.name if plan.prompts else "written by the target",
+        "answers": "the file's own, where it has them" if plan.use_answers else "written by the target",
+        "answer_count": len(entries),
+        "answer_tokens": sum(entry.answer_tokens for entry in entries),
+        "capture_cpu_s": round(shards.cpu_s()),
+    }
+
+
+def describe_run(trainer: Trainer, accelerator: Accelerator, workspace: Workspace) -> dict[str, Any]:
+    return {
+        "steps": trainer.progress.step,
+        "trained_tokens": trainer.progress.tokens,
+        "device": torch.cuda.get_device_name() if accelerator.device.type == "cuda" else "cpu",
+        "processes": accelerator.num_processes,
+        "threads": torch.get_num_threads(),
+        "wall_s": round(workspace.wall_s),
+        "training_cpu_s": round(workspace.cpu_s - workspace.record["capture_cpu_s"]),
+    }
+
+
+def lineage_of(base: HeadCheckpoint | None) -> list[Card]:
+    """The cards of the drafts that this one came from, the oldest first."""
+    if base is None:
+        return []
+    card = {key: value for key, value in base.card.items() if key not in ("lineage", "format_version", "base")}
+    return [*base.card.get("lineage", []), {"name": Path(base.name).name, "digest": weights_digest(base), **card}]

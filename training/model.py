@@ -1,0 +1,117 @@
+"""The EAGLE-3 head in plain torch, unrolled along the true text as it would draft along a tree's kept path."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import LlamaConfig
+
+from draftwood.drafts.layout import HeadCheckpoint
+from draftwood.spec.rope import Rope
+from draftwood.training.batches import Batch
+
+
+class Depth(NamedTuple):
+    rows: Tensor  # [chains], the row whose label each chain predicts here
+    logits: Tensor  # [chains, candidates]
+
+
+# Given a depth's guesses, returns which of its chains go on, as a mask. Chains that reach their text's end stop anyway.
+Judge = Callable[[Depth], Tensor]
+
+
+class TrainableHead(nn.Module):
+    """Its submodules have the names of `HeadCheckpoint.weights`."""
+
+    fc: nn.Linear
+    q_proj: nn.Linear
+    k_proj: nn.Linear
+    v_proj: nn.Linear
+    o_proj: nn.Linear
+    gate_proj: nn.Linear
+    up_proj: nn.Linear
+    down_proj: nn.Linear
+    input_layernorm: nn.RMSNorm
+    hidden_norm: nn.RMSNorm
+    post_attention_layernorm: nn.RMSNorm
+    norm: nn.RMSNorm
+
+    def __init__(self, head: HeadCheckpoint, embedding: Tensor, output: Tensor, feature_scale: Tensor) -> None:
+        """`embedding` and `output` have a row for each target id, and stay frozen. All three are on the device."""
+        super().__init__()
+        self.shape, self.embedding, self.output, self.feature_scale = head.config, embedding, output, feature_scale
+        settings = {"head_dim": head.config.head_dim, "rope_parameters": dict(head.config.rope_parameters)}
+        rope = Rope.of(LlamaConfig.from_dict(settings), head.name)
+        self.frequencies, self.rope_gain = torch.tensor(rope.frequencies, device=embedding.device), rope.amplitude
+        for name, shape in head.config.shapes().items():
+            weight = head.weights[name].to(embedding.device, torch.float32, copy=True)
+            module = nn.RMSNorm(shape[0], head.config.eps) if len(shape) == 1 else nn.Linear(1, 1, bias=False)
+            if isinstance(module, nn.Linear):
+                module.out_features, module.in_features = shape
+            # The target's channels differ in size a thousandfold. `fc` learns on even ones, and takes the scale back.
+            module.weight = nn.Parameter(weight / feature_scale if name == "fc" else weight)
+            self.add_module(name, module)
+
+    def weights(self) -> dict[str, Tensor]:
+        weights = {name: self.get_submodule(name).get_parameter("weight").detach() for name in self.shape.shapes()}
+        return {name: (w * self.feature_scale if name == "fc" else w).cpu() for name, w in weights.items()}
+
+    def forward(self, batch: Batch, candidates: Tensor, depths: int, judge: Judge) -> list[Depth]:
+        """Draft from every root. `candidates` are the ids of the tokens to give logits for."""
+        output = self.output[candidates].float()
+        features = self.fc(batch.features * self.feature_scale).float()
+        joined = self._join(batch.tokens, features)
+        context = self._keys_and_values(joined, batch.positions)
+        roots, hidden, joined = batch.roots, features[batch.roots], joined[batch.roots]
+        own = context.new_zeros(0, len(roots), *context.shape[1:])  # [depth, chains, 2, kv heads, head_dim]
+        results = []
+        for depth in range(depths):
+            positions = batch.positions[roots] + depth
+            if depth:
+                own = torch.cat([own, self._keys_and_values(joined, positions)[None]])
+            queries = self._rotate(self.q_proj(joined).unflatten(1, (self.shape.heads, -1)), positions)
+            hidden = joined[:, self.shape.hidden_size :] if self.shape.norm_before_residual else hidden
+            hidden = hidden + self.o_proj(attend(queries, roots, context, own, batch.lengths))
+            normed = self.post_attention_layernorm(hidden)
+            hidden = hidden + self.down_proj(F.silu(self.gate_proj(normed)) * self.up_proj(normed))
+            normed = self.norm(hidden)
+            results.append(Depth(roots + depth, F.linear(normed, output).float()))
+            going = judge(results[-1]) & (batch.left[roots] > depth)
+            if depth + 1 == depths or not going.any():
+                break
+            roots, own, hidden = roots[going], own[:, going], (normed if self.shape.norm_output else hidden)[going]
+            joined = self._join(batch.tokens[roots + depth + 1], hidden)
+        return results
+
+    def _join(self, tokens: Tensor, features: Tensor) -> Tensor:
+        return torch.cat([self.input_layernorm(self.embedding[tokens].float()), self.hidden_norm(features)], 1)
+
+    def _keys_and_values(self, joined: Tensor, positions: Tensor) -> Tensor:
+        keys, values = (layer(joined).unflatten(1, (self.shape.kv_heads, -1)) for layer in (self.k_proj, self.v_proj))
+        return torch.stack([self._rotate(keys, positions), values], 1)
+
+    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        angles = positions[:, None, None] * self.frequencies
+        cos, sin, (a, b) = angles.cos() * self.rope_gain, angles.sin() * self.rope_gain, x.chunk(2, -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+
+
+def attend(queries: Tensor, roots: Tensor, context: Tensor, own: Tensor, lengths: list[int]) -> Tensor:
+    """A chain sees its example's true keys up to its root, and then only those that it made itself."""
+    device, start, parts = queries.device, 0, []
+    ends = torch.tensor(lengths, device=device).cumsum(0)
+    chains = torch.searchsorted(roots, ends).diff(prepend=ends.new_zeros(1)).tolist()
+    examples = zip(
+        queries.split(chains), roots.split(chains), context.split(lengths), own.split(chains, 1), strict=True
+    )
+    for asking, at, true, made in examples:
+        if len(at):
+            before = torch.arange(start, start + len(true), device=device) <= at[:, None]
+            seen = torch.cat([before, torch.eye(len(at), dtype=torch.bool, device=device).repeat(1, len(made))], 1)
+            keys, values = torch.cat([true, made.flatten(0, 1)]).permute(1, 2, 0, 3)[:, None]
+            mixed = F.scaled_dot_product_attention(asking.transpose(0, 1)[None], keys, values, seen, enable_gqa=True)
+            parts.append(mixed[0].transpose(0, 1).flatten(1))
+        start += len(true)
+    return torch.cat(parts)

@@ -1,0 +1,88 @@
+"""Show a run's progress on the terminal, and on W&B if asked."""
+
+import logging
+import netrc
+import os
+import time
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+LINE_EVERY_S = 30  # where there is no terminal to draw a bar on
+
+log = logging.getLogger("draftwood")
+
+
+class Monitor:
+    def __init__(self, active: bool) -> None:
+        """Only the main process's monitor is active."""
+        self.active, self._said_at = active, time.monotonic()
+        self._run: Any = None
+        console = Console(stderr=True)
+        columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+        self._bar = Progress(*columns, console=console, transient=True, disable=not (active and console.is_terminal))
+        self._task = self._bar.add_task("loading", total=1)
+
+    def __enter__(self) -> Self:
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+        if self._run:
+            self._run.finish(exit_code=int(failure is not None))
+
+    def connect(self, project: str, folder: Path, settings: dict[str, Any]) -> None:
+        import wandb
+
+        mode: Any = os.environ.get("WANDB_MODE") or ("online" if _has_wandb_account() else "offline")
+        try:
+            options = wandb.Settings(mode=mode, console="off", init_timeout=20, silent=True)
+            self._run = wandb.init(project=project, dir=folder, job_type="distill", config=settings, settings=options)
+        except wandb.Error as error:
+            log.warning("going on without W&B: %s", str(error).partition("\n")[0])
+        else:
+            self.say(f"logging to W&B, {mode}: {self._run.url if mode == 'online' else Path(self._run.dir).parent}")
+
+    def say(self, message: str) -> None:
+        if not self._bar.disable:
+            self._bar.console.print(message, markup=False, highlight=False)
+        elif self.active:
+            log.info("%s", message)
+
+    def progress(self, status: str, done: float) -> None:
+        self._bar.update(self._task, description=status, completed=done)
+        if self._bar.disable and time.monotonic() - self._said_at > LINE_EVERY_S:
+            self._said_at = time.monotonic()
+            self.say(f"{done:.0%} {status}")
+
+    def record(self, step: int, **series: list[float]) -> None:
+        """Each series has one value for each depth."""
+        if self._run:
+            values = {f"{name}/depth_{d}": value for name, row in series.items() for d, value in enumerate(row, 1)}
+            self._run.log(values, step=step)
+
+    def keep(self, folder: Path, card: dict[str, Any]) -> None:
+        if self._run:
+            import wandb
+
+            artifact = wandb.Artifact("draft", type="model", metadata=card)
+            for path in folder.iterdir():
+                artifact.add_file(str(path))
+            self._run.log_artifact(artifact)
+
+
+def _has_wandb_account() -> bool:
+    """W&B's own check would prompt."""
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    try:
+        host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+    except (OSError, netrc.NetrcParseError):
+        return False

@@ -1,0 +1,98 @@
+"""Every setting of a distillation, and the presets that choose them. Importing this does not import torch."""
+
+import math
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from draftwood.spec.config import CHOICES
+from draftwood.spec.errors import UserError
+from draftwood.spec.request import MAX_LOGPROBS
+
+FORMAT_VERSION = 1
+PRESETS = ("cpu", "gpu")
+MAY_BE_ZERO = ("minutes", "temperatures", "weight_decay", "seed", "checkpoint_s")
+AT_MOST = {"capture_share": 0.95, "depth_share": 1, "label_tokens": MAX_LOGPROBS, "temperatures": 100}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    minutes: float = 0  # for the whole run; 0 leaves only `answer_tokens` and `epochs` to end it
+    seed: int = 0
+
+    capture_share: float = 0.45  # of the minutes
+    answer_tokens: int = 4_000_000  # capture stops here
+    max_answer_tokens: int = 160
+    max_positions: int = 2048  # of a prompt and its answer; longer prompts lose their middle
+    temperatures: tuple[float, ...] = (0.0, 0.0, 0.7)  # answers take these in turn
+    write_prompts: bool = False  # when the given prompts run out, the target writes more
+    held_out_prompts: int = 32  # at most a tenth of the prompts
+    label_tokens: int = 16
+    quantize: str = "none"  # the target's weights
+    running_requests: int = 48
+
+    epochs: float = 4  # training stops here
+    batch_tokens: int = 1024  # answer tokens in a step, in each process
+    optimizer: str = "shampoo"
+    learning_rate: float = 0.005
+    init_learning_rate: float = 0.0005  # in its place when a trained draft is continued
+    lora_learning_rate: float = 0.01
+    lora_rank: int = 32
+    weight_decay: float = 0.05
+    label_temperature: float = 0.5
+    unroll: tuple[int, ...] = (2, 3, 4)  # depths trained in each equal share of the run
+    depth_weight: float = 0.7  # of each depth's loss against the one above
+    depth_share: float = 0.55  # of a depth's chains that go on to the next; those that would be reached go first
+    vocabulary: int = 3072  # frequent tokens in the softmax, beside those in the batch
+    rope_theta: float = 1e7  # high, so that half of each key hardly turns and can match content at any distance
+    structured_start: bool = True
+    checkpoint_s: float = 60
+
+    def __post_init__(self) -> None:
+        for name, choices in {"quantize": CHOICES["quantize"], "optimizer": ("muon", "shampoo")}.items():
+            if getattr(self, name) not in choices:
+                raise UserError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+        for field in fields(self):
+            name, value, listed = field.name, getattr(self, field.name), get_origin(field.type) is tuple
+            if listed and not (isinstance(value, tuple) and value):
+                raise UserError(f"{name} must be a list with at least one number, not {value!r}")
+            for item in value if listed else [value]:
+                _check(name, item, get_args(field.type)[0] if listed else field.type)
+        if not 2 < self.max_answer_tokens <= self.max_positions - 8:
+            raise UserError("max_answer_tokens must be above 2, and leave room for a prompt within max_positions")
+
+
+def _check(name: str, value: Any, kind: Any) -> None:
+    if type(value) is not kind and not (kind is float and type(value) is int):
+        raise UserError(f"{name} must be of type {kind.__name__}, not {value!r}")
+    if kind in (int, float):
+        if not (0 <= value < math.inf if name in MAY_BE_ZERO else 0 < value < math.inf):
+            raise UserError(f"{name} must be {'0 or more' if name in MAY_BE_ZERO else 'above 0'}, not {value}")
+        if value > AT_MOST.get(name, math.inf):
+            raise UserError(f"{name} must be at most {AT_MOST[name]}, not {value}")
+
+
+def load_recipe(preset: str, changes: Iterable[str] = ()) -> Recipe:
+    """`preset` is a preset's name or a TOML file. Each change is `name=value`."""
+    source = files("draftwood.configs") / f"distill-{preset}.toml" if preset in PRESETS else Path(preset).expanduser()
+    try:
+        settings = tomllib.loads(source.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise UserError(f"the preset {preset} is not {', '.join(PRESETS)} or a file") from None
+    except ValueError as error:
+        raise UserError(f"{preset} is not valid TOML: {error}") from None
+    if (version := settings.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise UserError(f"{preset} has format version {version}, and this draftwood reads up to {FORMAT_VERSION}")
+    for change in changes:
+        name, _, text = (part.strip() for part in change.partition("="))
+        try:
+            settings[name] = tomllib.loads(f"value = {text}")["value"]
+        except ValueError:
+            settings[name] = text
+    if unknown := settings.keys() - {field.name for field in fields(Recipe)}:
+        raise UserError(f"a recipe has no setting named {min(unknown)!r}")
+    values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in settings.items()}
+    return Recipe(**values)

@@ -1,0 +1,129 @@
+"""The head that a run trains: a new one, a draft continued, or an adapter on a draft."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from draftwood.drafts.card import EMBEDDING, Card, write_card
+from draftwood.drafts.checkpoint import SHIPPED, VOCABULARY_FILE, check_shapes, load_head, save_head, weights_digest
+from draftwood.drafts.layout import HeadCheckpoint, HeadConfig, default_taps
+from draftwood.drafts.shipped import shipped_draft
+from draftwood.drafts.weights_file import write_tensors
+from draftwood.spec.checkpoint import Checkpoint
+from draftwood.spec.errors import UserError
+from draftwood.training.batches import Batch
+from draftwood.training.model import TrainableHead
+from draftwood.training.plan import Plan
+from draftwood.training.shards import Entry, count_answer_tokens, read_example
+from draftwood.training.start import feature_scale, random_weights, structured_weights
+
+SAMPLE_ANSWERS = 64
+ADAPTED = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+BASE_TOKENS = 10**7  # what a draft's order of tokens counts for, if its card does not say
+
+
+def starting_draft(plan: Plan, target: Checkpoint) -> HeadCheckpoint | None:
+    source: str | Path | None = plan.init or ("auto" if plan.lora else None)
+    if source == "auto" and not (source := shipped_draft(target)):
+        raise UserError(f"no draft ships for {target.name}; name the draft to start from with --init")
+    if source is None:
+        return None
+    base = load_head(source, target)
+    check_shapes(base, target)  # other weights are fine: refitting a draft to a fine-tuned model is a good use
+    return base
+
+
+class Student:
+    def __init__(
+        self, plan: Plan, target: Checkpoint, base: HeadCheckpoint | None, entries: list[Entry], device: torch.device
+    ) -> None:
+        self.plan, self.base, recipe = plan, base, plan.recipe
+        torch.manual_seed(recipe.seed)
+        own = base.weights if base else {}
+        embedding = own["embed_tokens"] if "embed_tokens" in own else target.tensor(EMBEDDING)
+        sample = Batch.of([read_example(entry) for entry in entries[:SAMPLE_ANSWERS]], torch.device("cpu"))
+        scale, counts = feature_scale(sample), count_answer_tokens(entries, len(embedding))
+        if base and "lm_head" in own:
+            output = own["lm_head"].new_zeros(len(embedding), base.config.hidden_size)
+            output[base.vocabulary] = own["lm_head"]
+        else:
+            output = target.output_weight()
+        if base:
+            # An adapter is for its domain alone, while a continued draft should keep what it knew.
+            known = counts.sum() if plan.lora else base.card.get("data", {}).get("answer_tokens", BASE_TOKENS)
+            self.frequent = by_frequency(counts, base.vocabulary, float(known))
+            self.head = base if "lm_head" in own else replace(base, vocabulary=self.frequent)
+        else:
+            config, norm = new_config(target, plan), target.tensor("model.norm.weight")
+            self.frequent = by_frequency(counts, torch.arange(len(counts)), 1000)
+            if recipe.structured_start:
+                weights = structured_weights(config, sample, norm, embedding, output)
+            else:
+                weights = random_weights(config, scale, norm)
+            self.head = HeadCheckpoint(
+                name=str(plan.out),
+                config=config,
+                weights=weights,
+                vocabulary=self.frequent,
+                label_temperature=recipe.label_temperature,
+            )
+        self.bare = TrainableHead(self.head, embedding.to(device), output.to(device), scale.to(device))
+        self.model: nn.Module = self.bare
+        if plan.lora:
+            from peft import LoraConfig, PeftModel  # takes seconds
+
+            settings = LoraConfig(r=recipe.lora_rank, lora_alpha=2 * recipe.lora_rank, target_modules=ADAPTED)
+            bare: Any = self.bare  # peft adapts any module, but its annotations ask for one of transformers'
+            self.model = PeftModel(bare, settings)
+
+    @property
+    def learning_rate(self) -> float:
+        recipe = self.plan.recipe
+        if self.plan.lora:
+            return recipe.lora_learning_rate
+        return recipe.init_learning_rate if self.base else recipe.learning_rate
+
+    def save(self, folder: Path, card: Card) -> None:
+        if not (self.base and self.plan.lora):
+            save_head(replace(self.head, weights=self.head.weights | self.bare.weights(), card=card), folder)
+            return
+        adapted: Any = self.model
+        adapted.save_pretrained(folder)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's blank form; the card says it all
+        write_tensors(folder / VOCABULARY_FILE, {"vocabulary": self.head.vocabulary.int()})
+        write_card(folder, card | {"base": {"draft": reference_to(self.base), "digest": weights_digest(self.base)}})
+
+
+def reference_to(draft: HeadCheckpoint) -> str:
+    """A name by which `load_head` finds this draft from anywhere."""
+    path = Path(draft.name).expanduser()
+    if not path.is_dir():
+        return draft.name
+    return f"shipped:{path.name}" if path.resolve().parent == SHIPPED.resolve() else str(path.resolve())
+
+
+def new_config(target: Checkpoint, plan: Plan) -> HeadConfig:
+    """One layer in the target's own shape, so that its keys fit the target's pages."""
+    shape = target.architecture
+    return HeadConfig(
+        hidden_size=shape.hidden_size,
+        target_hidden_size=shape.hidden_size,
+        intermediate_size=shape.intermediate_size,
+        heads=shape.heads,
+        kv_heads=shape.kv_heads,
+        head_dim=shape.head_dim,
+        eps=shape.eps,
+        vocab_size=shape.vocab_size,
+        taps=default_taps(shape.layers),
+        rope_parameters={"rope_type": "default", "rope_theta": float(plan.recipe.rope_theta)},
+        max_positions=plan.recipe.max_positions,
+    )
+
+
+def by_frequency(counts: Tensor, earlier: Tensor, earlier_tokens: float) -> Tensor:
+    """Reorder `earlier`, whose order stands for that many tokens of text by Zipf's law, given some new counts."""
+    zipf = 1 / torch.arange(1, len(earlier) + 1, dtype=torch.float64)
+    return earlier[(counts[earlier] + earlier_tokens * zipf / zipf.sum()).argsort(descending=True, stable=True)]
