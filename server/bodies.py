@@ -86,6 +86,7 @@ class Generation(Body, kw_only=True):
 
 class OpenAIBody(Generation, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
+    max_completion_tokens: Positive | None = None
     stream_options: StreamOptions | None = None
     prompt_logprobs: Alternatives | None = None
     # These cannot change the answer.
@@ -101,7 +102,6 @@ class OpenAIBody(Generation, kw_only=True):
 
 class ChatBody(OpenAIBody, kw_only=True):
     messages: Messages
-    max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tools: list[Object] | None = None

@@ -55,7 +55,7 @@ class Metrics:
         self.responses: Counter[int] = Counter()  # by status
         self._model, self._count_admitted = model, count_admitted
         self._info: ModelInfo | None = None
-        self._starts = 0
+        self._starts = self._transferred = 0
         self._last = StepStats()
         self._totals = dict.fromkeys(COUNTERS, 0)
         self._accepted: Counter[tuple[str, int]] = Counter()
@@ -78,6 +78,7 @@ class Metrics:
         totals["spec_decode_num_drafts"] += stats.trees
         totals["spec_decode_num_draft_tokens"] += len(stats.drafted)
         totals["spec_decode_num_accepted_tokens"] += len(stats.accepted)
+        self._transferred += stats.transferred_tokens
         self._accepted.update(stats.accepted)
         for stage, seconds in stats.stage_s.items():
             self._stage_s[stage] = self._stage_s.get(stage, 0.0) + seconds
@@ -121,6 +122,7 @@ class Metrics:
         yield self._split("draftwood:accepted_tokens", "Drafted tokens kept.", "source", by_source)
         yield self._split("draftwood:stage_seconds", "The engine's time.", "stage", self._stage_s)
         yield self._split("draftwood:responses", "Requests, but for health and metrics.", "status", self.responses)
+        yield self._counter("draftwood:transferred_tokens", "Prompt tokens from a prefill pool.", self._transferred)
         yield self._counter("draftwood:engine_restarts", "Engines started after a death.", max(0, self._starts - 1))
 
     def _gauge(self, name: str, text: str, value: float, **labels: str) -> Metric:

@@ -34,6 +34,7 @@ class Service:
         self.monitor = Monitor(model=config.served_model_name[0], wandb_project=config.wandb)
         self._translator: Translator | None = None
         self._calls: set[Call] = set()
+        self._places, self._preparing = config.max_num_seqs + config.max_queue, 0
         self._idle = asyncio.Event()
         self._idle.set()
         self._threads = ThreadPoolExecutor(PREPARING_THREADS, "prepare")
@@ -65,8 +66,8 @@ class Service:
         """An idle server takes any one request, or a large batch could never get in."""
         self.check_ready()
         admitted = self._count_admitted()
-        if admitted and admitted + choices > self.config.max_num_seqs + self.config.max_queue:
-            raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
+        if admitted and admitted + choices > self._places:
+            raise queue_full()
 
     def name_for(self, model: str | None) -> str:
         names = self.config.served_model_name
@@ -74,6 +75,16 @@ class Service:
             message = f"That model does not exist. This server has: {', '.join(names)}."
             raise ApiError(404, message, "model", "model_not_found")
         return model or names[0]
+
+    async def prepare(self, work: Callable[[], T]) -> T:
+        """Bodies that wait for a thread hold memory too, so their line has a bound of its own."""
+        if self._preparing >= max(self._places, PREPARING_THREADS):
+            raise queue_full()
+        self._preparing += 1
+        try:
+            return await self.off_loop(work)
+        finally:
+            self._preparing -= 1
 
     async def off_loop(self, work: Callable[[], T]) -> T:
         """For work that grows with the body, which would otherwise stall every stream."""
@@ -129,3 +140,7 @@ class Service:
         if self._capture:
             for choice in call.choices:
                 self._capture(choice.request.prompt, choice.tokens)
+
+
+def queue_full() -> ApiError:
+    return ApiError(429, "The queue is full. Try again shortly.", code="queue_full")

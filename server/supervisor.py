@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 from draftwood.server.backend import Deliver
@@ -17,6 +18,7 @@ from draftwood.spec.request import ModelInfo, Request
 log = logging.getLogger(__name__)
 
 RESTART_WAITS_S = (0, 1, 2, 4, 8)  # before each try; when all have failed in a row, the server exits
+WATCH_S, MAX_SILENT_WATCHES = 10.0, 30  # long enough for a first step that compiles kernels
 
 
 class Supervisor:
@@ -56,7 +58,7 @@ class Supervisor:
         self._failure: UserError | None = None
         async with engine_process(self._on_message) as (process, self._link):
             self._link.send(self._build)
-            await self._link.closed.wait()
+            await self._wait_for_death()
             served, self.ready = self.ready, False
             self._blame()
         ending = f"signal {-process.returncode}" if process.returncode < 0 else f"status {process.returncode}"
@@ -66,8 +68,19 @@ class Supervisor:
         self._on_step(StepStats())
         return None
 
+    async def _wait_for_death(self) -> None:
+        """A hang counts as one. It is counted in watches, not by the clock, so a suspended machine is no hang."""
+        self._silent_watches = 0
+        while self._silent_watches < MAX_SILENT_WATCHES:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._link.closed.wait(), WATCH_S)
+                return
+            self._silent_watches += bool(self._in_engine)
+        log.error("the engine has not finished a step for %g s", WATCH_S * MAX_SILENT_WATCHES)
+
     def _on_message(self, message: Step | Refusal | ModelInfo | UserError) -> None:
         if isinstance(message, Step):
+            self._silent_watches = 0
             self._on_step(message.stats)
             for output in message.outputs:
                 self._on_news(output.request_id, output)

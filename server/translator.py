@@ -3,6 +3,7 @@
 import inspect
 import secrets
 import uuid
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -61,7 +62,7 @@ class Translator:
         return self.tokenizer.render_chat(template_messages(messages), **options)
 
     def choices(
-        self, body: Generation, prompts: list[list[int]], *, n: int = 1, chat: bool = False, **fields: Any
+        self, body: Generation, prompts: Iterable[list[int]], *, n: int = 1, chat: bool = False, **fields: Any
     ) -> list[Choice]:
         """`n` choices for each prompt in turn. `fields` are the `Request`'s that each route spells in its own way."""
         common = self._request(body, **fields)

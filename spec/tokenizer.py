@@ -34,9 +34,9 @@ class Tokenizer:
     @classmethod
     def load(cls, model: str | Path, chat_template: str | None = None) -> "Tokenizer":
         """`model` is a hub name or a folder. `chat_template` is Jinja text, or a file that holds it."""
-        from transformers import AutoTokenizer  # takes seconds
-
         folder = tokenizer_folder(str(model))
+        from transformers import AutoTokenizer  # takes seconds, so a wrong name is reported first
+
         try:
             tokenizer = cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
         except Exception as error:  # the tokenizers library raises plain Exception

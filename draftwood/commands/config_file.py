@@ -52,6 +52,8 @@ def fill_from_file(
         if name not in defaults or name == "config":
             close = difflib.get_close_matches(name, defaults.keys() - {"config"}, 1)
             raise UserError(f"{path}: unknown setting {name!r}" + (f"; did you mean {close[0]}?" if close else ""))
+        if value is None and name == "api_key":  # as a template leaves it when its variable is unset
+            raise UserError(f"{path}: api_key is empty; leave it out to serve without a key")
         if value is None:
             continue
         try:
@@ -65,6 +67,8 @@ def fill_from_file(
 
 
 def as_arguments(name: str, value: object) -> list[str]:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     values = value if isinstance(value, list) and name != "model" else [value]
     if any(isinstance(item, dict | list | bool) for item in values):
         raise argparse.ArgumentError(None, "expected text or a number")

@@ -1,6 +1,7 @@
 """`draftwood generate`."""
 
 import argparse
+import io
 import sys
 
 from draftwood.commands.engine_flags import add_engine_flags, engine_settings
@@ -35,6 +36,8 @@ def run(args: argparse.Namespace) -> None:
     convert(options, GenerateBody)  # report a wrong option before the model is loaded
     llm = LLM(chat_template=args.chat_template, **engine_settings(args))
     messages = [{"role": "system", "content": args.system}] if args.system is not None else []
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model writes characters that not every terminal's encoding has
     for piece in llm.stream(text if args.raw else [*messages, {"role": "user", "content": text}], **options):
         print(piece, end="", flush=True)
     print()

@@ -65,7 +65,9 @@ def server_config(args: argparse.Namespace, engine: EngineConfig) -> ServerConfi
     settings: dict[str, Any] = {"served_model_name": [engine.model], "api_key": os.environ.get(KEY_VARIABLE)}
     given = {field.name: value for field in fields(ServerConfig) if (value := getattr(args, field.name)) is not None}
     running = engine.max_num_seqs * cluster_config(args).most_replicas
-    return ServerConfig(**(settings | given | {"max_num_seqs": running}))
+    settings |= given
+    settings["max_num_seqs"] = running
+    return ServerConfig(**settings)
 
 
 def choose_backend(args: argparse.Namespace, engine: EngineConfig) -> Backend:

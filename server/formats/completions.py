@@ -26,15 +26,16 @@ class CompletionFormat(OpenAIFormat[CompletionBody]):
         if body.best_of not in (None, body.n):
             raise RequestError("best_of is supported only when it equals n", "best_of")
         self._written_chars = [0] * (len(self._prompts) * body.n)
+        limit = body.max_completion_tokens or body.max_tokens
         wanted = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
         return translator.choices(
             body,
-            [
+            (  # one by one, so that the first that is too long ends the work
                 translator.encode(prompt, "prompt", body.add_special_tokens) if isinstance(prompt, str) else prompt
                 for prompt in self._prompts
-            ],
+            ),
             n=body.n,
-            max_tokens=max(DEFAULT_MAX_TOKENS, body.min_tokens) if body.max_tokens is None else body.max_tokens,
+            max_tokens=max(DEFAULT_MAX_TOKENS, body.min_tokens) if limit is None else limit,
             logprobs=body.logprobs,
             prompt_logprobs=max(wanted, default=None),
             grammar=response_grammar(body.response_format),

@@ -35,11 +35,11 @@ async def answer(request: HttpRequest, kind: type[Generation], format: type[Form
     raw = await read_body(request)
     service.check_room()  # before the work of tokenizing: under overload, a refusal must be cheap
 
-    def prepare() -> Format[Any]:
+    def translate() -> Format[Any]:
         body = decode(raw, kind)
         return format(body, service.translator, service.name_for(body.model))
 
-    return Answer(service, await service.off_loop(prepare))
+    return Answer(service, await service.prepare(translate))
 
 
 HANDLERS = [chat, completions, generate]

@@ -15,13 +15,13 @@ from draftwood.spec.errors import RequestError
 @post("/tokenize", status_code=200, summary="Turn a prompt or a chat into token ids", opt={"body": TokenizeBody})
 async def tokenize(request: HttpRequest) -> Json:
     service, raw = service_of(request), await read_body(request)
-    return await service.off_loop(lambda: to_tokens(service, decode(raw, TokenizeBody)))
+    return await service.prepare(lambda: to_tokens(service, decode(raw, TokenizeBody)))
 
 
 @post("/detokenize", status_code=200, summary="Turn token ids into text", opt={"body": DetokenizeBody})
 async def detokenize(request: HttpRequest) -> Json:
     service, raw = service_of(request), await read_body(request)
-    return await service.off_loop(lambda: to_text(service, decode(raw, DetokenizeBody)))
+    return await service.prepare(lambda: to_text(service, decode(raw, DetokenizeBody)))
 
 
 @get("/tokenizer_info", summary="The special tokens and the chat template")

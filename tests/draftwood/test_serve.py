@@ -55,6 +55,7 @@ def test_a_config_file_sets_flags_and_the_command_line_wins(tmp_path, name, enco
         ("a.yaml", "port: 1\nport: 2", "port is set twice"),
         ("a.json", '{"max-queue": 1, "max_queue": 2}', "max_queue is set twice"),
         ("a.yaml", "host: [[a]]", "host: expected text or a number"),
+        ("a.yaml", "api_key:", "api_key is empty"),
         ("a.json", "[]", "expected settings by name"),
         ("a.ini", "", "must end in .toml"),
     ],

@@ -24,4 +24,4 @@ def test_our_own_document_gives_no_5xx(tiny, tmp_path):
 @pytest.mark.skipif("OPENAI_OPENAPI" not in os.environ, reason="set OPENAI_OPENAPI to OpenAI's OpenAPI file")
 def test_openais_document_gives_no_5xx(tiny, tmp_path):
     routes = [f"--include-name=POST {path}" for path in ("/chat/completions", "/completions")]
-    fuzz(tiny, tmp_path, os.environ["OPENAI_OPENAPI"], "--url", f"{tiny.url}/v1", *routes)
+    fuzz(tiny, tmp_path, os.path.abspath(os.environ["OPENAI_OPENAPI"]), "--url", f"{tiny.url}/v1", *routes)

@@ -70,6 +70,8 @@ class ScriptedEngine:
     def advance(self, request, done):
         if request.cache_salt == "poison" and done:
             os._exit(9)
+        if request.cache_salt == "hang" and done and not request.resumed:
+            time.sleep(3600)
         script, output = [*(request.prediction or DEFAULT_SCRIPT), EOS], Output(request.id)
         limit = min(request.max_tokens, MAX_MODEL_LEN - len(request.prompt))
         for position in range(done, min(done + (request.sampling.top_k or 3), limit)):

@@ -2,6 +2,8 @@ import asyncio
 from functools import partial
 from pathlib import Path
 
+import pytest
+
 from draftwood.server.supervisor import Supervisor
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.request import Request, Sampling
@@ -10,10 +12,13 @@ from tests.server.scripted import EOS, ScriptedEngine
 SCRIPT = list(range(100, 300))
 
 
-def test_suspects_are_tried_alone_and_only_the_guilty_fail(monkeypatch):
-    """The guilty stand before, between and after the innocent, and one leaves while it is being tried."""
+@pytest.fixture(autouse=True)
+def importable_tests(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
-    names = ["poison-1", "a", "leaver", "poison-2", "b", "poison-3"]
+
+
+def supervise(names):
+    """Each request's tokens and ending. Its name is its fault, if it has one."""
     tokens, endings = {name: [] for name in names}, {}
 
     async def main():
@@ -40,6 +45,17 @@ def test_suspects_are_tried_alone_and_only_the_guilty_fail(monkeypatch):
         running.cancel()
 
     asyncio.run(main())
+    return tokens, endings
+
+
+def test_suspects_are_tried_alone_and_only_the_guilty_fail():
+    names = ["poison-1", "a", "leaver", "poison-2", "b", "poison-3"]  # one leaves while it is being tried
+    tokens, endings = supervise(names)
     crashed = {name: "engine_crashed" for name in names if "poison" in name}
     assert endings == {"a": "stop", "b": "stop", "leaver": "left", **crashed}
     assert tokens["a"] == tokens["b"] == [*SCRIPT, EOS]
+
+
+def test_an_engine_that_hangs_is_replaced(monkeypatch):
+    monkeypatch.setattr("draftwood.server.supervisor.WATCH_S", 0.03)
+    assert supervise(["hang"]) == ({"hang": [*SCRIPT, EOS]}, {"hang": "stop"})
