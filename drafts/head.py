@@ -16,7 +16,7 @@ from draftwood.spec.rope import Rope
 from draftwood.spec.sequence import Sequence
 from draftwood.spec.tree import Node
 from draftwood.verify_kernels.batch import Batch, Rows
-from draftwood.verify_kernels.interface import AttentionSpec, Norm
+from draftwood.verify_kernels.interface import AttentionSpec, Block, Norm
 
 
 class Head:
@@ -67,6 +67,7 @@ class Head:
     def allocate(self, pages: int, kv_dtype: str = "auto") -> None:
         self.cache = self.kernels.kv_cache(1, pages, self.spec.kv_heads, self.spec.head_dim, kv_dtype)
         self.attention = self.cache.attention(0, self.spec)
+        self.block = self.kernels.fuse(Block(self.qkv, self.attention, self.out, self.gate_up, self.down))
 
     def features(self, tapped: Tensor) -> Tensor:
         """[rows, taps * target hidden] -> [rows, hidden]"""
@@ -81,10 +82,8 @@ class Head:
 
     def __call__(self, features: Tensor, tokens: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The next features, and logits over `vocabulary.tokens`. May overwrite `features`."""
-        attended = self.attention(self.qkv(self.inputs(features, tokens)), batch)
         x = self.kernels.rms_norm(features, self.feature_norm).float() if self.config.norm_before_residual else features
-        self.out(attended, x)
-        self.down(self.gate_up(x), x)
+        self.block(self.inputs(features, tokens), x, batch)
         logits = self.vocabulary.linear(x)
         return (self.kernels.rms_norm(x, self.last_norm).float() if self.config.norm_output else x), logits
 
@@ -95,7 +94,7 @@ class HeadDrafter:
 
     def __init__(self, head: HeadCheckpoint, target: Model, max_len: int, width: int, quantize: str) -> None:
         self.model, self.indices, self.width = Head(head, target, max_len, quantize), target.indices, width
-        self.taps, self.label_temperature = head.config.taps, head.label_temperature
+        self.taps = head.config.taps
         self.latest: dict[Sequence, tuple[int, Tensor]] = {}  # a position, and the feature of the token before it
         self.included: dict[Sequence, int] = {}  # how many of its tokens the vocabulary has seen
         self.scratch = Scratch()
@@ -143,4 +142,4 @@ class HeadDrafter:
         self.row_of = {node: row for row, node in enumerate(nodes)}
         ranking, tokens = self.model.kernels.rank(logits, considered(nodes)), self.model.vocabulary.tokens
         ranking = ranking._replace(tokens=[[tokens[row] for row in rows] for rows in ranking.tokens])
-        return make_offers(nodes, ranking, self.label_temperature)
+        return make_offers(nodes, ranking)

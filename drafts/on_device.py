@@ -46,9 +46,8 @@ class OnDevice:
         """`make_offers`, for tensors."""
         values, columns = logits.log_softmax(1).topk(GUESSES)
         tokens = self.tokens[columns]
-        owners = torch.arange(len(logits), device=logits.device) // batch.most_rows
-        temperatures, noise = foresee(self.card, tokens, draws, owners, batch.positions + 1)
-        return tokens, (values + temperatures * noise).softmax(1) * values.exp().sum(1, keepdim=True)
+        scores = values + foresee(self.card, tokens, draws, batch)
+        return tokens, scores.softmax(1) * values.exp().sum(1, keepdim=True)
 
 
 class DeviceHead(OnDevice):

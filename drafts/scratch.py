@@ -14,7 +14,6 @@ from draftwood.verify_kernels.noise import gumbel
 
 OFFERS = 5
 CONSIDERED = 12  # when sampling, noise may lift any of these into the offers
-NOISE_TRUST = 1.0
 
 
 class Scratch:
@@ -49,22 +48,21 @@ def considered(nodes: list[Node]) -> int:
     return CONSIDERED if any(node.tree.sequence.sampler.draw.temperature for node in nodes) else OFFERS
 
 
-def make_offers(nodes: list[Node], ranking: Ranking, label_temperature: float) -> list[list[Offer]]:
-    """`label_temperature` is the temperature at which the drafter's logits imitate the target's."""
-    offers = []
-    for node, tokens, logits, log_total in zip(nodes, *ranking, strict=True):
-        draw = node.tree.sequence.sampler.draw
-        if not draw.temperature:
-            offers.append(
-                [Offer(t, min(math.exp(x - log_total), 1.0)) for t, x in zip(tokens[:OFFERS], logits, strict=False)]
-            )
-            continue
-        # The target's noise at this position is known in advance, so guess the winner of the same race.
-        values = np.array(logits) - log_total
-        noise = gumbel(draw.seed, node.tree.position + node.depth + 1, tokens)
-        scores = values + NOISE_TRUST * draw.temperature / label_temperature * noise
-        scores /= math.hypot(1, 0.7 * draw.temperature / label_temperature)
-        chances = np.exp(scores - scores.max())
-        chances *= min(np.exp(values).sum(), 1.0) / chances.sum()
-        offers.append([Offer(tokens[i], float(chances[i])) for i in np.argsort(-chances)[:OFFERS]])
-    return offers
+def make_offers(nodes: list[Node], ranking: Ranking) -> list[list[Offer]]:
+    draws = [node.tree.sequence.sampler.draw for node in nodes]
+    if not any(draw.temperature for draw in draws):
+        return [
+            [Offer(token, min(math.exp(logit - log_total), 1.0)) for token, logit in zip(tokens, logits, strict=True)]
+            for tokens, logits, log_total in zip(*ranking, strict=True)
+        ]
+    # The target's noise at each position is known in advance, so guess the winner of the same race.
+    logprobs = np.array(ranking.logits) - np.array(ranking.log_totals)[:, None]
+    positions = [[node.tree.position + node.depth + 1] for node in nodes]
+    noise = gumbel([[draw.seed] for draw in draws], positions, ranking.tokens)
+    scores = logprobs + np.array([[draw.temperature] for draw in draws]) * noise
+    chances = np.exp(scores - scores.max(1, keepdims=True))
+    chances *= (np.minimum(np.exp(logprobs).sum(1), 1.0) / chances.sum(1))[:, None]
+    return [
+        [Offer(token, chance) for chance, token in sorted(zip(*row, strict=True), reverse=True)[:OFFERS]]
+        for row in zip(chances.tolist(), ranking.tokens, strict=True)
+    ]

@@ -51,7 +51,7 @@ class ModelDrafter:
         else:
             hidden = self.catch_up([node.tree.sequence for node in nodes], extra=1)
         logits = self.model.head(hidden)[:, : self.vocab_size].contiguous()
-        return make_offers(nodes, self.model.kernels.rank(logits, considered(nodes)), label_temperature=1.0)
+        return make_offers(nodes, self.model.kernels.rank(logits, considered(nodes)))
 
     def catch_up(self, sequences: list[Sequence], extra: int) -> Tensor:
         """Compute what is owed and `extra` tokens more. Returns each sequence's last hidden state."""

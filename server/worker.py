@@ -38,7 +38,9 @@ def load_engine(config: EngineConfig) -> "Engine":
     """The usual builder. The front end can name it without importing torch."""
     from draftwood.drafts.loader import build_engine
 
-    return build_engine(config)
+    engine = build_engine(config)
+    engine.grammars.prepare()
+    return engine
 
 
 def work(channel: Channel) -> None:

@@ -6,51 +6,71 @@ from collections.abc import Hashable
 
 from draftwood.spec.tree import Node
 
-FIRST_EVIDENCE, MOST_EVIDENCE = 1.5, 60.0  # a cell learns fast at first, and never stops
+FIRST_EVIDENCE, MOST_EVIDENCE = 3.0, 200.0  # a fit moves fast at first, and never stops moving
+LEAST_SLOPE = 0.1  # so that a drafter's own order of its offers always stands
 
 
-class Cell:
-    """A correction to the odds of one kind of guess, fitted by online logistic regression."""
+class Fit:
+    """An online logistic regression for one kind of guess, on a bias and one clue from each drafter."""
 
-    __slots__ = ("evidence", "odds")
+    __slots__ = ("evidence", "weights")
 
-    def __init__(self) -> None:
-        self.odds, self.evidence = 1.0, FIRST_EVIDENCE
+    def __init__(self, offered: list[bool]) -> None:
+        self.weights = [sum(offered) - 1.0, *(1.0 if own else 0.5 for own in offered)]
+        self.evidence = [FIRST_EVIDENCE, *(4 * FIRST_EVIDENCE for _ in offered)]
+
+    def chance(self, clues: list[float]) -> float:
+        return 1 / (1 + math.exp(min(-sum(map(float.__mul__, self.weights, clues)), 30)))
+
+    def learn(self, clues: list[float], chance: float, drawn: bool) -> None:
+        for i, clue in enumerate(clues):
+            self.evidence[i] = min(
+                self.evidence[i] + chance * (1 - chance) * clue * clue, MOST_EVIDENCE * (4 if i else 1)
+            )
+            weight = self.weights[i] + (drawn - chance) * clue / self.evidence[i]
+            self.weights[i] = max(weight, LEAST_SLOPE if i else -12.0)
 
 
 class Calibration:
     def __init__(self) -> None:
-        self.cells: defaultdict[Hashable, Cell] = defaultdict(Cell)
+        self.fits: dict[Hashable, Fit] = {}
         self.hit_rates: defaultdict[str, float] = defaultdict(lambda: 0.7)  # how often a drafter offers the token
 
     def rate(self, parent: Node) -> None:
         """Set the chance and reach of the node's children."""
+        children = parent.children.values()
         setting = (
             min(math.ceil(2 * parent.tree.sequence.sampler.draw.temperature), 3),
             parent.depth > 0,
             *parent.asked,
         )
+        # A drafter that did not offer a token speaks against it, the more so the surer it is of the others.
+        doubts = dict.fromkeys(parent.asked, 1.0)
+        for node in children:
+            for name, confidence in node.offers.items():
+                doubts[name] -= confidence
+        against = [(name, math.log(max(doubt, 0.01))) for name, doubt in doubts.items()]
         total = 0.0
-        for node in parent.children.values():
-            doubt, cell = 1.0, setting
-            for name in parent.asked:
-                confidence = node.offers.get(name, 0.0)
-                doubt *= 1 - confidence
-                cell += (math.ceil(6 * math.sqrt(confidence)),)
-            odds = (1.001 - doubt) / (doubt + 0.01) * self.cells[cell].odds
-            node.cell, node.chance = cell, odds / (1 + odds)
+        for node in children:
+            offers = node.offers
+            if (fit := self.fits.get(kind := (setting, *offers))) is None:
+                fit = self.fits[kind] = Fit([name in offers for name in doubts])
+            clues = [1.0]
+            for name, clue in against:
+                confidence = offers.get(name)
+                clues.append(clue if confidence is None else math.log((confidence + 1e-4) / (1.002 - confidence)))
+            node.rating, node.chance = (fit, clues), fit.chance(clues)
             total += node.chance
         # Only one of them can be drawn. A child stays below its parent, so the best nodes always form a tree.
         share = parent.reach * 0.999 / max(total, 1)
-        for node in parent.children.values():
+        for node in children:
             node.reach = node.chance * share
 
     def learn(self, parent: Node, drawn: int) -> None:
         """The target's token at a reached node labels all its children, verified or not."""
         for node in parent.children.values():
-            cell = self.cells[node.cell]
-            cell.evidence = min(cell.evidence + node.chance * (1 - node.chance), MOST_EVIDENCE)
-            cell.odds = min(max(cell.odds * math.exp(((node.token == drawn) - node.chance) / cell.evidence), 1e-4), 1e3)
+            fit, clues = node.rating
+            fit.learn(clues, node.chance, node.token == drawn)
         right = parent.children.get(drawn)
         for name in parent.asked:
             hit = right is not None and name in right.offers

@@ -89,7 +89,7 @@ class Controller:
                 kept = candidates[tree] = heapq.nlargest(self.most_nodes(tree), candidates[tree] + born, reach)
                 least = kept[-1].reach if len(kept) == self.most_nodes(tree) else 0.0
                 least = least if self.fixed_rows else max(least, floors[tree])
-                frontier += [node for node in born[: self.width] if node.reach > least and node.depth < tree.max_depth]
+                frontier += [node for node in born[: self.width] if node.reach > least and tree.goes_on_after(node)]
         return candidates
 
     def ask(self, drafter: Drafter, frontier: list[Node], price: float, floors: dict[Tree, float]) -> None:

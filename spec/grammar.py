@@ -1,5 +1,6 @@
 """Constraining output with llguidance."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -45,7 +46,16 @@ class Grammars:
         size = max(self.checkpoint.architecture.vocab_size, len(hf))
         return from_tokenizer(hf, size, sorted(self.checkpoint.eos_tokens) or None)
 
+    def prepare(self) -> None:
+        """Take the second that the first grammar would otherwise cost every running stream."""
+        with suppress(ValueError):  # a tokenizer that llguidance cannot read fails only the requests that need it
+            _ = self.tokenizer
+
     def start(self, grammar: str) -> Grammar:
         from llguidance import LLMatcher
 
-        return Grammar(LLMatcher(self.tokenizer, grammar, log_level=0))
+        try:
+            tokenizer = self.tokenizer
+        except ValueError as error:
+            raise RequestError(f"this model's tokenizer cannot follow a grammar: {error}", "response_format") from None
+        return Grammar(LLMatcher(tokenizer, grammar, log_level=0))

@@ -3,12 +3,13 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from draftwood.spec.checkpoint import Checkpoint
 from draftwood.verify_kernels.batch import Batch
-from draftwood.verify_kernels.interface import Attention, AttentionSpec, Kernels, KVCache, Linear, Norm
+from draftwood.verify_kernels.interface import AttentionSpec, Block, Kernels, KVCache, Linear, Norm
 
 
 @dataclass
@@ -19,10 +20,8 @@ class Layer:
     gate_up: Linear  # after a norm
     down: Linear
 
-    def __call__(self, x: Tensor, attention: Attention, batch: Batch) -> None:
-        """Adds to the residual stream `x` in place."""
-        self.out(attention(self.qkv(x), batch), x)
-        self.down(self.gate_up(x), x)
+    def on(self, cache: KVCache, index: int) -> Block:
+        return Block(self.qkv, cache.attention(index, self.spec), self.out, self.gate_up, self.down)
 
 
 class Model:
@@ -33,6 +32,8 @@ class Model:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, max_len: int, quantize: str = "none") -> None:
         self.checkpoint, self.kernels, self.quantize = checkpoint, kernels, quantize
         self.architecture = arch = checkpoint.architecture
+        # Errors in attention's inputs and in the logits do the most harm, so those weights keep 8 bits.
+        self.careful = "int8" if quantize == "int4" else quantize
         self.rope = arch.rope.table(max_len, kernels.device)
         embedding = checkpoint.tensor("model.embed_tokens.weight", arch.vocab_size, arch.hidden_size)
         self.embedding = embedding.to(kernels.device, copy=True)
@@ -40,7 +41,7 @@ class Model:
         self.head = kernels.linear(
             checkpoint.output_weight(),
             norm=self.load_norm("model.norm", arch.hidden_size),
-            quantize="int8" if quantize == "int4" else quantize,  # errors here reach the logits undamped
+            quantize=self.careful,
             wide=True,
         )
 
@@ -51,33 +52,33 @@ class Model:
     def allocate(self, pages: int, kv_dtype: str = "auto") -> None:
         arch = self.architecture
         self.cache = self.kernels.kv_cache(arch.layers, pages, arch.kv_heads, arch.head_dim, kv_dtype)
-        self.attentions = [self.cache.attention(i, layer.spec) for i, layer in enumerate(self.layers)]
+        self.blocks = [self.kernels.fuse(layer.on(self.cache, i)) for i, layer in enumerate(self.layers)]
 
     def __call__(self, tokens: Tensor, batch: Batch, taps: Collection[int] = ()) -> tuple[Tensor, dict[int, Tensor]]:
         """The last hidden state, for `head`, and the inputs of the tapped layers. Each is [rows, hidden]."""
         x = self.embedding.index_select(0, tokens).float()
         states = {}
-        for i, layer in enumerate(self.layers):
+        for i, block in enumerate(self.blocks):
             if i in taps:
                 states[i] = x.clone()
-            layer(x, self.attentions[i], batch)
+            block(x, x, batch)
         return x, states
 
     def indices(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self.kernels.device)
+        return torch.from_numpy(np.array(values, np.int64)).to(self.kernels.device)
 
     def load_norm(self, name: str, width: int) -> Norm:
         weight = self.checkpoint.tensor(f"{name}.weight", width)
         return Norm(weight.to(self.kernels.device, torch.float32, copy=True), self.architecture.eps)
 
     def load_linear(
-        self, outputs: dict[str, int], inputs: int, norm: Norm | None = None, gated: bool = False
+        self, outputs: dict[str, int], inputs: int, quantize: str, norm: Norm | None = None, gated: bool = False
     ) -> Linear:
         """Several of the checkpoint's projections, stacked."""
         read, has_bias = self.checkpoint.tensor, self.checkpoint.has(f"{next(iter(outputs))}.bias")
         weight = torch.cat([read(f"{name}.weight", size, inputs) for name, size in outputs.items()])
         bias = torch.cat([read(f"{name}.bias", size) for name, size in outputs.items()]) if has_bias else None
-        return self.kernels.linear(weight, bias, norm=norm, gated=gated, quantize=self.quantize)
+        return self.kernels.linear(weight, bias, norm=norm, gated=gated, quantize=quantize)
 
     def load_layer(self, prefix: str, window: int | None) -> Layer:
         arch, attn, mlp = self.architecture, f"{prefix}self_attn.", f"{prefix}mlp."
@@ -91,15 +92,17 @@ class Model:
             qkv=self.load_linear(
                 {f"{attn}q_proj": q_size, f"{attn}k_proj": kv_size, f"{attn}v_proj": kv_size},
                 hidden,
+                self.careful,
                 self.load_norm(f"{prefix}input_layernorm", hidden),
             ),
             spec=AttentionSpec(arch.heads, arch.kv_heads, arch.head_dim, self.rope, window, 0, q_norm, k_norm),
-            out=self.load_linear({f"{attn}o_proj": hidden}, q_size),
+            out=self.load_linear({f"{attn}o_proj": hidden}, q_size, self.quantize),
             gate_up=self.load_linear(
                 {f"{mlp}gate_proj": inner, f"{mlp}up_proj": inner},
                 hidden,
+                self.quantize,
                 self.load_norm(f"{prefix}post_attention_layernorm", hidden),
                 gated=True,
             ),
-            down=self.load_linear({f"{mlp}down_proj": hidden}, inner),
+            down=self.load_linear({f"{mlp}down_proj": hidden}, inner, self.quantize),
         )

@@ -1,6 +1,7 @@
 """The candidates for one sequence's next tokens."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 from draftwood.spec.report import TARGET, TraceNode
 from draftwood.spec.sequence import Sequence
@@ -8,7 +9,7 @@ from draftwood.verify_kernels.batch import Rows
 
 
 class Node:
-    __slots__ = ("asked", "cell", "chance", "children", "depth", "offers", "parent", "reach", "row", "token", "tree")
+    __slots__ = ("asked", "chance", "children", "depth", "offers", "parent", "rating", "reach", "row", "token", "tree")
 
     def __init__(self, tree: "Tree", parent: "Node | None", token: int) -> None:
         self.tree, self.parent, self.token = tree, parent, token
@@ -16,7 +17,7 @@ class Node:
         self.children: dict[int, Node] = {}
         self.asked: list[str] = []  # the drafters that have guessed what follows it
         self.offers: dict[str, float] = {}  # the confidence of each drafter that proposed it
-        self.cell: Hashable = None  # the kind of guess that it is, for calibration
+        self.rating: Any = None  # how calibration arrived at its chance
         self.chance = 1.0  # that the target draws it, given that the walk has reached its parent
         self.reach = 1.0  # that the walk reaches it
         self.row = -1  # among the tree's verified nodes, if it is one
@@ -55,6 +56,9 @@ class Tree:
         self.nodes: list[Node] = []  # those to verify, each after its parent
         self.branches: list[int] = []
         self.verify(self.root)
+
+    def goes_on_after(self, node: Node) -> bool:
+        return node.depth < self.max_depth and node.token not in self.sequence.end_tokens
 
     def verify(self, node: Node) -> None:
         node.row = len(self.nodes)

@@ -63,7 +63,10 @@ class Batch:
             padded[: len(table)] = table
         columns = np.array([trunks, branches, positions, slots], np.uint64).view(np.int64)
         arrays = (*columns, np.array(starts, np.int64), pages)
-        trunk, branch, position, slot, start, page = (torch.from_numpy(array).to(device) for array in arrays)
+        tensors = map(torch.from_numpy, arrays)
+        trunk, branch, position, slot, start, page = (
+            tensors if device.type == "cpu" else (t.to(device) for t in tensors)
+        )
         return cls(trunk, branch, position, slot, start, page, most_rows, most_keys)
 
 

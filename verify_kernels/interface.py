@@ -66,6 +66,22 @@ class Attention(Protocol):
         """Only store keys and values, from [rows, 2 kv_heads * head_dim]."""
 
 
+@dataclass
+class Block:
+    """A decoder layer. Its norms are inside `qkv` and `gate_up`."""
+
+    qkv: Linear
+    attention: Attention
+    out: Linear
+    gate_up: Linear
+    down: Linear
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> None:
+        """Adds to `residual` in place. In a target model, `x` is the same tensor."""
+        self.out(self.attention(self.qkv(x), batch), residual)
+        self.down(self.gate_up(residual), residual)
+
+
 class KVCache(Protocol):
     """Pages of keys and values for several layers. Slots that were never written may hold anything."""
 
@@ -96,6 +112,9 @@ class Kernels(Protocol):
 
         A gated weight is a gate stacked on an up projection, and gives `silu(gate) * up`. A wide layer gives float32.
         """
+
+    def fuse(self, block: Block) -> Block:
+        """The same block, in one call where that is quicker."""
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch
 from draftwood.verify_kernels.errors import UnsupportedError
-from draftwood.verify_kernels.interface import AttentionSpec, Draw, Norm, Ranking
+from draftwood.verify_kernels.interface import AttentionSpec, Block, Draw, Norm, Ranking
 from draftwood.verify_kernels.noise import gumbel
 
 
@@ -125,6 +125,9 @@ class ReferenceKernels:
             raise UnsupportedError(f"the reference back end has no {quantize} weights")
         bias = None if bias is None else bias.to(self.device, self.dtype)
         return ReferenceLinear(weight.to(self.device, self.dtype, copy=True), bias, norm, gated)
+
+    def fuse(self, block: Block) -> Block:
+        return block
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, norm)

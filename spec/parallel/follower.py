@@ -43,8 +43,8 @@ class Follower:
         batch = Batch(**tensors, most_rows=most_rows, most_keys=most_keys)
         x = torch.empty(len(batch.slots), self.shard.architecture.hidden_size, device=device)
         dist.broadcast(x, 0)
-        for layer, attention in zip(self.model.layers, self.model.attentions, strict=True):
-            layer(x, attention, batch)
+        for block in self.model.blocks:
+            block(x, x, batch)
 
     def move(self, sources: list[int], targets: list[int]) -> None:
         self.model.cache.move(sources, targets)

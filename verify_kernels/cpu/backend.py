@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from draftwood.verify_kernels.batch import Batch
 from draftwood.verify_kernels.cpu.arena import Arena
 from draftwood.verify_kernels.cpu.machine import choose_instruction_set, usable_cores
 from draftwood.verify_kernels.errors import UnsupportedError
-from draftwood.verify_kernels.interface import AttentionSpec, Draw, Norm, Ranking
+from draftwood.verify_kernels.interface import AttentionSpec, Block, Draw, Norm, Ranking
 
 PACK_ROWS = 2048  # widened at a time while loading, to bound memory
 NO_WINDOW = 1 << 30
@@ -69,6 +70,25 @@ class CpuAttention:
     def store(self, kv: Tensor, batch: Batch) -> None:
         rows, native_batch = self.kernels.native_batch(batch)
         self.native.run(address(kv, rows, self.kv_width), native_batch, 0)
+
+
+@dataclass
+class CpuBlock(Block):
+    """Streaming weights evicts the interpreter from the caches, so each return to Python costs several microseconds."""
+
+    qkv: CpuLinear
+    attention: CpuAttention
+    out: CpuLinear
+    gate_up: CpuLinear
+    down: CpuLinear
+
+    def __post_init__(self) -> None:
+        self.kernels = self.attention.kernels
+        self.native = self.kernels.native.Block(*(getattr(self, part.name).native for part in fields(self)))
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> None:
+        rows, native_batch = self.kernels.native_batch(batch)
+        self.native.run(address(x, rows, self.qkv.inputs), address(residual, rows, self.out.outputs), native_batch)
 
 
 class CpuCache:
@@ -129,6 +149,10 @@ class CpuKernels:
         linear = CpuLinear(native, self.arena.take(native.bytes()), outputs, inputs, norm)
         linear.replace_rows(range(len(weight)), weight, bias)
         return linear
+
+    def fuse(self, block: Block) -> Block:
+        parts = vars(block)
+        return CpuBlock(**parts) if all(isinstance(p, CpuLinear | CpuAttention) for p in parts.values()) else block
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         out, shape = torch.empty_like(x), (x.shape[0], norm.weight.shape[0])

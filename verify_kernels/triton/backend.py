@@ -8,11 +8,11 @@ from torch import Tensor
 
 from draftwood.verify_kernels.batch import PAGE_TOKENS
 from draftwood.verify_kernels.errors import UnsupportedError
-from draftwood.verify_kernels.interface import Draw, Norm, Ranking
+from draftwood.verify_kernels.interface import Block, Draw, Norm, Ranking
 from draftwood.verify_kernels.triton.cache import TritonCache, slot_layout
 from draftwood.verify_kernels.triton.card import Card, upload
 from draftwood.verify_kernels.triton.fused import FUSED_ROWS
-from draftwood.verify_kernels.triton.linear import TritonLinear
+from draftwood.verify_kernels.triton.linear import TritonBlock, TritonLinear
 from draftwood.verify_kernels.triton.quantized import SCHEMES, Packed, pack
 from draftwood.verify_kernels.triton.rowwise import rms_norm
 from draftwood.verify_kernels.triton.sampling import best_tokens, draw_rows, encode
@@ -67,6 +67,9 @@ class TritonKernels:
             fused_s, apart_s = (replay_s(partial(replace(layer, fuses=on), x, add_to), 10) for on in (True, False))
             self._fusing_wins[shape] = fused_s < apart_s
         return self._fusing_wins[shape]
+
+    def fuse(self, block: Block) -> Block:
+        return TritonBlock(**vars(block)) if isinstance(block.out, TritonLinear) else block
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(self.card, x, norm, self.dtype)

@@ -25,6 +25,8 @@ class Linear {
     Linear(Format format, int outputs, int inputs, bool gated, Norm norm)
         : format(format), outputs(outputs), inputs(inputs), gated(gated), norm(norm) {}
 
+    int width() const { return outputs; }
+
     int64_t bytes() const {
         return STREAMS * stream_pieces * with_weights(format, [](auto* type) { return sizeof *type; });
     }

@@ -18,6 +18,25 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 float* floats(Address at) { return reinterpret_cast<float*>(at); }
 const int64_t* longs(Address at) { return reinterpret_cast<const int64_t*>(at); }
 
+// See Block in interface.py.
+struct Block {
+    const Linear& qkv;
+    const Attention& attention;
+    const Linear &out, &gate_up, &down;
+
+    void run(Address x, Address residual, const Batch& batch) const {
+        static thread_local Scratch projected_scratch, attended_scratch;
+        int64_t rows = batch.rows();
+        float* projected = projected_scratch.take<float>(rows * std::max(qkv.width(), gate_up.width()));
+        float* attended = attended_scratch.take<float>(rows * attention.heads * attention.cache.head_dim);
+        qkv.run(floats(x), rows, projected, false);
+        attention.run(projected, batch, attended);
+        out.run(attended, rows, floats(residual), true);
+        gate_up.run(floats(residual), rows, projected, false);
+        down.run(projected, rows, floats(residual), true);
+    }
+};
+
 auto rank(Address logits, int rows, int size, int count) {
     std::vector<std::vector<int>> tokens(rows);
     std::vector<std::vector<float>> values(rows);
@@ -87,6 +106,10 @@ MODULE(ISA, m) {
         .def("run", [](const Attention& self, Address x, const Batch& batch, Address out) {
             self.run(floats(x), batch, floats(out));
         }, WithoutGil());
+
+    nb::class_<Block>(m, "Block")
+        .def(nb::init<const Linear&, const Attention&, const Linear&, const Linear&, const Linear&>())
+        .def("run", &Block::run, WithoutGil());
 
     m.def("rank", &rank, WithoutGil());
     m.def("draw", [](Address logits, int size, double temperature, int64_t top_k, double top_p, double min_p,
