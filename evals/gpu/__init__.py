@@ -1,1 +1,1 @@
-"""A GPU benchmark that needs no download: `python -m draftwood.evals.gpu`."""
+"""The GPU benchmark of `draftwood selftest --benchmark`. Its weights are random, so it needs no download."""

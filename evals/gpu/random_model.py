@@ -1,16 +1,30 @@
 """Models and heads of any shape, with random weights that are made as they are loaded."""
 
+import random
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from draftwood.drafts.head import HeadDrafter
 from draftwood.drafts.layout import HeadCheckpoint, HeadConfig, default_taps
+from draftwood.drafts.lookup import Lookup
+from draftwood.drafts.small_model import ModelDrafter
+from draftwood.evals.selftest.kernels import random_tree
 from draftwood.spec.architecture import Architecture
+from draftwood.spec.assembly import assemble, uses_graphs
 from draftwood.spec.checkpoint import Checkpoint
+from draftwood.spec.config import EngineConfig
+from draftwood.spec.drafter import Drafter
+from draftwood.spec.engine import Engine
+from draftwood.spec.model import Model
+from draftwood.spec.pages import pages_for
+from draftwood.verify_kernels.batch import MAX_TREE_ROWS, Rows
 
 LLAMA_8B: dict[str, Any] = {
     "num_hidden_layers": 32,
@@ -34,6 +48,24 @@ TINY: dict[str, Any] = {
 }
 
 
+class Case(NamedTuple):
+    sequences: int
+    rows: int  # of each
+    context: int
+
+    @property
+    def pages(self) -> int:
+        return self.sequences * pages_for(self.context + self.rows)
+
+    def trees(self, pages: Sequence[int]) -> list[Rows]:
+        """The same random tree for each sequence, or a chain if that has too many rows for a tree."""
+        tables = [pages[seat :: self.sequences] for seat in range(self.sequences)]
+        if self.rows > MAX_TREE_ROWS:
+            return [Rows.chain(table, self.context, self.rows) for table in tables]
+        branches = random_tree(self.rows, random.Random(0))
+        return [Rows(table, [self.context] * self.rows, branches) for table in tables]
+
+
 def random_weight(name: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """The same for the same name and kind of device. Each layer keeps its input's scale."""
     if device.type == "meta" or len(shape) == 1:
@@ -44,13 +76,12 @@ def random_weight(name: str, shape: tuple[int, ...], device: torch.device) -> Te
 
 @dataclass
 class RandomCheckpoint(Checkpoint):
-    device: torch.device = torch.device("cpu")
+    device: torch.device | str = "cpu"
+    extras: bool = False  # Qwen2's biases, and Qwen3's q and k norms
 
     @classmethod
-    def shaped(cls, settings: dict[str, Any], device: torch.device) -> "RandomCheckpoint":
+    def shaped(cls, settings: dict[str, Any], device: torch.device | str = "cpu") -> "RandomCheckpoint":
         """`settings` are those of transformers' `LlamaConfig`."""
-        from tempfile import TemporaryDirectory
-
         from transformers import LlamaConfig
 
         with TemporaryDirectory() as folder:
@@ -59,10 +90,12 @@ class RandomCheckpoint(Checkpoint):
         return cls("random", Path(), Path(), architecture, {"eos_token_id": None}, {}, device=device)
 
     def has(self, name: str) -> bool:
-        return not name.endswith(("bias", "q_norm.weight", "k_norm.weight"))
+        if name.endswith(("q_proj.bias", "q_norm.weight", "k_norm.weight")):
+            return self.extras
+        return not name.endswith("bias")
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return random_weight(name, shape, self.device).to(self.architecture.dtype)
+        return random_weight(name, shape, torch.device(self.device)).to(self.architecture.dtype)
 
 
 def random_head(target: Checkpoint, device: torch.device | str = "cpu") -> HeadCheckpoint:
@@ -82,3 +115,12 @@ def random_head(target: Checkpoint, device: torch.device | str = "cpu") -> HeadC
     )
     weights = {name: random_weight(name, shape, torch.device(device)) for name, shape in config.shapes().items()}
     return HeadCheckpoint(name="random", config=config, weights=weights, vocabulary=torch.arange(arch.vocab_size))
+
+
+def drafting_engine(config: EngineConfig, model: Model, drafter: HeadDrafter | ModelDrafter) -> Engine:
+    guesser: Drafter = drafter
+    if uses_graphs(config, model):
+        from draftwood.drafts.on_device import on_device  # needs Triton
+
+        guesser = on_device(drafter, model)
+    return assemble(config, model, [Lookup(), guesser], "random", [drafter.model])

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from draftwood.verify_kernels.errors import UnsupportedError
 
+COMPILER_OPTIONS = {"enable_fp_fusion": True}  # Triton's default is about to change
+
 
 def is_interpreted() -> bool:
     """Triton reads TRITON_INTERPRET once, when it is first imported."""
@@ -45,7 +47,7 @@ class Card:
         return max(2, min(4, self.shared_bytes // 2 // stage_bytes))
 
     def launch(self, kernel: triton.JITFunction, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        kernel[grid](*args, **options)
+        kernel[grid](*args, **options, **COMPILER_OPTIONS)
 
 
 def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from draftwood.verify_kernels.errors import UnsupportedError
-from draftwood.verify_kernels.triton.card import Card, is_interpreted
+from draftwood.verify_kernels.triton.card import COMPILER_OPTIONS, Card, is_interpreted
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Card(108, 163 << 10)),  # A100
@@ -41,7 +41,7 @@ class AbsentCard(Card):
     def launch(self, kernel: triton.JITFunction, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         triton.runtime.driver.set_active(self)
         settings = " ".join(f"{name.lower()}={value}" for name, value in options.items())
-        self.built[kernel.warmup(*args, grid=grid, **options)] = settings
+        self.built[kernel.warmup(*args, grid=grid, **options, **COMPILER_OPTIONS)] = settings
 
     def get_current_target(self) -> GPUTarget | None:
         return self.target

@@ -9,24 +9,32 @@ from draftwood.verify_kernels.interface import Norm
 from draftwood.verify_kernels.triton.card import Card
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "parts"])
 def _norm(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, rows: tl.tensor, width: tl.tensor, eps: tl.tensor,
-    ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    x: tl.tensor, products: tl.tensor, weight: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, width: tl.tensor, parts: tl.tensor, eps: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, WIDTH)[None, :]
     live = (row < rows) & (column < width)
     values = tl.load(x + row * width + column, live, 0.0).to(tl.float32)
+    if products is not None:
+        for part in range(parts):
+            values += tl.load(products + (part * rows + row) * width + column, live, 0.0).to(tl.float32)
+        tl.debug_barrier()  # in a narrow model several threads hold one value, and all must have read it
+        tl.store(x + row * width + column, values, live)
     scale = tl.rsqrt(tl.sum(values * values, 1) / width + eps)[:, None]
     tl.store(out + row * width + column, values * scale * tl.load(weight + column, column < width, 0.0), live)
 
 
-def rms_norm(card: Card, x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
-    rows, width = x.shape
-    out, grid = x.new_empty(x.shape, dtype=dtype), (triton.cdiv(rows, card.widen),)
-    tile = {"ROWS": card.widen, "WIDTH": triton.next_power_of_2(width)}
-    card.launch(_norm, grid, x.contiguous(), norm.weight, out, rows, width, norm.eps, **tile, num_warps=8)
+def rms_norm(card: Card, x: Tensor, norm: Norm, dtype: torch.dtype, products: Tensor | None = None) -> Tensor:
+    """Any `products`, of [parts, rows, width], are first added to `x` in place."""
+    (rows, width), out = x.shape, x.new_empty(x.shape, dtype=dtype)
+    card.launch(
+        _norm, (triton.cdiv(rows, card.widen),),
+        x.contiguous(), products, norm.weight, out, rows, width, 0 if products is None else len(products), norm.eps,
+        ROWS=card.widen, WIDTH=triton.next_power_of_2(width), num_warps=8,
+    )  # fmt: skip
     return out
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from draftwood.verify_kernels import noise
+from draftwood.verify_kernels.batch import Batch
 from draftwood.verify_kernels.interface import Draw
 from draftwood.verify_kernels.triton.card import Card
 
@@ -158,26 +159,22 @@ def draw_rows(card: Card, logits: Tensor, draws: Tensor, owners: Tensor, positio
     return out
 
 
-@triton.jit(do_not_specialize=["count"])
-def _noise(
-    draws: tl.tensor, owners: tl.tensor, positions: tl.tensor, tokens: tl.tensor, temperatures: tl.tensor,
-    out: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+@triton.jit(do_not_specialize=["count", "rows_each"])
+def _foresee(
+    tokens: tl.tensor, draws: tl.tensor, positions: tl.tensor, out: tl.tensor, count: tl.tensor, rows_each: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     at = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), count - 1)
-    how = draws + tl.load(owners + at // WIDTH) * DRAW_WORDS
-    tl.store(out + at, gumbel(tl.load(how + 4), tl.load(positions + at // WIDTH), tl.load(tokens + at)))
-    tl.store(temperatures + at, _setting(how))
+    how, position = draws + at // WIDTH // rows_each * DRAW_WORDS, tl.load(positions + at // WIDTH) + 1
+    tl.store(out + at, _setting(how) * gumbel(tl.load(how + 4), position, tl.load(tokens + at)))
 
 
-def foresee(card: Card, tokens: Tensor, draws: Tensor, owners: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """The temperature and the noise that `draw_rows` will use for each of [rows, some] tokens."""
-    temperatures, out = (torch.empty_like(tokens, dtype=torch.float32) for _ in range(2))
-    count, block = tokens.numel(), 128 * card.widen
-    card.launch(
-        _noise, (triton.cdiv(count, block),), draws, owners, positions, tokens, temperatures, out, count,
-        WIDTH=tokens.shape[1], BLOCK=block,
-    )  # fmt: skip
-    return temperatures, out
+def foresee(card: Card, tokens: Tensor, draws: Tensor, batch: Batch) -> Tensor:
+    """What the draw after each row will add to the logits of its [rows, some] tokens. Sequences have equal rows."""
+    out, block = torch.empty_like(tokens, dtype=torch.float32), 128 * card.widen
+    grid, sizes = (triton.cdiv(tokens.numel(), block),), (tokens.numel(), batch.most_rows)
+    card.launch(_foresee, grid, tokens, draws, batch.positions, out, *sizes, WIDTH=tokens.shape[1], BLOCK=block)
+    return out
 
 
 def best_tokens(logits: Tensor, count: int) -> Tensor:

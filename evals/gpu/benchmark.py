@@ -1,0 +1,82 @@
+"""The benchmark's cases, and its tables."""
+
+import gc
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from rich.table import Table
+
+from draftwood.drafts.head import HeadDrafter
+from draftwood.evals.gpu.attention import attention_s
+from draftwood.evals.gpu.clock import bandwidth
+from draftwood.evals.gpu.random_model import LLAMA_8B, Case, RandomCheckpoint, drafting_engine, random_head
+from draftwood.evals.gpu.steps import engine_step_s, transformers_s, verify_s
+from draftwood.spec.config import EngineConfig
+from draftwood.spec.graphs.runner import GraphRunner
+from draftwood.spec.model import Model
+from draftwood.verify_kernels.interface import Kernels
+from draftwood.verify_kernels.triton.linear import TritonLinear
+
+GUESS_CHANCES = (0.6, 0.8)
+SIZES = ((1, 1), (1, 16), (1, 64), (1, 256), (8, 16), (32, 1), (32, 4), (32, 8), (32, 16))
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: dict[str, Any] = field(default_factory=LLAMA_8B.copy)
+    steps: tuple[Case, ...] = (*(Case(*size, 1024) for size in SIZES), Case(1, 1, 8192), Case(1, 64, 8192))
+    attention: tuple[Case, ...] = (Case(1, 64, 4096), Case(32, 16, 2048))
+    loads: tuple[Case, ...] = (Case(1, 8, 1024), Case(16, 8, 1024))  # all with the same rows
+    repeats: int = 21
+    bandwidth_bytes: int = 2 << 30
+
+
+def weight_bytes(model: Model) -> int:
+    layers = [model.head, *(part for one in model.layers for part in (one.qkv, one.out, one.gate_up, one.down))]
+    return sum(layer.nbytes for layer in layers if isinstance(layer, TritonLinear))
+
+
+@torch.inference_mode()
+def benchmark(kernels: Kernels, work: Workload, quantize: str = "none", kv_dtype: str = "auto") -> Iterator[Table]:
+    device, rate = kernels.device, bandwidth(kernels.device, work.bandwidth_bytes)
+    try:
+        peer_ms = [f"{1e3 * s:.2f}" for s in transformers_s(work.model, device, list(work.steps), work.repeats)]
+    except torch.OutOfMemoryError:  # a card that holds only the quantised model
+        peer_ms = ["no memory"] * len(work.steps)
+    gc.collect()
+
+    checkpoint = RandomCheckpoint.shaped(work.model, device)
+    max_len, guesses = checkpoint.architecture.max_positions, work.loads[0].rows - 1
+    model = Model(checkpoint, kernels, max_len, quantize)
+    table = Table("sequences", "rows", "context", "ours", "masked SDPA", "FlexAttention", title="Attention, in µs")
+    for case in work.attention:
+        ours_s, *peers_s = attention_s(kernels, model.layers[0].spec, case, work.repeats)
+        table.add_row(*map(str, case), f"{1e6 * ours_s:.0f}", *(f"{1e6 * s:.0f} ({s / ours_s:.1f}x)" for s in peers_s))
+    yield table
+
+    config = EngineConfig(kv_cache_dtype=kv_dtype, tree_rows=guesses + 1)
+    engine = drafting_engine(config, model, HeadDrafter(random_head(checkpoint), model, max_len, 4, "none"))
+    assert isinstance(engine.runner, GraphRunner)
+    table = Table("sequences", "rows", "context", "ours", "over floor", "transformers", title="Verify pass, in ms")
+    table.caption = f"The floor is reading the weights and keys once, at the measured {rate / 1e9:,.0f} GB/s."
+    for case, peer in zip(work.steps, peer_ms, strict=True):
+        if case.pages <= engine.pool.size:
+            floor_s = (weight_bytes(model) + case.pages * model.page_bytes(kv_dtype)) / rate
+            ours_s = verify_s(engine.runner.passes, case, work.repeats)
+            table.add_row(*map(str, case), f"{1e3 * ours_s:.2f}", f"{ours_s / floor_s:.2f}x", peer)
+    yield table
+
+    simulated = (f"SIMULATED, {chance:.0%} right" for chance in GUESS_CHANCES)
+    table = Table("sequences", "draft off", "ms a step with a head", *simulated, title="Tokens a second, in the engine")
+    table.caption = f"Steps are measured. Acceptance is assumed: a chain of {guesses} guesses, each right that often."
+    loads = [case for case in work.loads if 2 * case.pages <= engine.pool.size]
+    drafted_s = [engine_step_s(engine, case.sequences, case.context, work.repeats) for case in loads]
+    engine.runner.followers.drafters.clear()
+    for (sequences, _, context), step_s in zip(loads, drafted_s, strict=True):
+        plain = sequences / engine_step_s(engine, sequences, context, work.repeats)
+        gains = (sum(chance**depth for depth in range(guesses + 1)) for chance in GUESS_CHANCES)
+        rates = (f"{sequences * gain / step_s:,.0f}" for gain in gains)
+        table.add_row(str(sequences), f"{plain:,.0f}", f"{1e3 * step_s:.2f}", *rates)
+    yield table

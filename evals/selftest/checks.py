@@ -1,0 +1,47 @@
+"""The list of checks, and how much error each may have."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from draftwood.evals.selftest.generation import generation_error
+from draftwood.evals.selftest.kernels import attention_error, linear_error, sampling_error
+from draftwood.verify_kernels.interface import Kernels
+
+ROUNDING = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+QUANTISING = {"int8": 0.02, "fp8": 0.05, "int4": 0.2}
+ROLES = {
+    "qkv": "norm, product and bias",
+    "gate": "norm, product and gate",
+    "down": "product and residual",
+    "logits": "norm and logits",
+}
+
+
+class Check(NamedTuple):
+    name: str
+    limit: float
+    error: Callable[[], float]  # raises `UnsupportedError` if the back end lacks the feature
+
+
+def checks(kernels: Kernels) -> Iterator[Check]:
+    rounding = ROUNDING[kernels.dtype]
+
+    def worst_linear(role: str, quantize: str = "none") -> float:
+        return max(linear_error(kernels, rows, role, quantize, inputs=576) for rows in (1, 13, 70, 300))
+
+    for role, name in ROLES.items():
+        yield Check(name, rounding, partial(worst_linear, role))
+    for scheme, limit in QUANTISING.items():
+        yield Check(f"{scheme} weights", limit + rounding, partial(worst_linear, "down", scheme))
+    attention = partial(attention_error, kernels)
+    yield Check("RoPE, tree attention and commit", rounding, attention)
+    yield Check("the same on a long context", rounding, partial(attention, ((1500, 3),), heads=(4, 1, 128)))
+    yield Check("the same with a window and q, k norms", rounding, partial(attention, normed=True, window=70))
+    yield Check("int8 KV cache", 0.03 + rounding, partial(attention, kv_dtype="int8"))
+    yield Check("fp8 KV cache", 0.09 + rounding, partial(attention, kv_dtype="fp8"))
+    yield Check("sampling and ranking", 0.0, partial(sampling_error, kernels))
+    yield Check("generation, drafted by a head", 8 * rounding, partial(generation_error, kernels, "head"))
+    yield Check("generation, drafted by a model", 8 * rounding, partial(generation_error, kernels, "itself"))

@@ -1,0 +1,53 @@
+"""The two kernels that a step spends its time in, against the time that it takes just to read their data."""
+
+from functools import partial
+
+import torch
+from rich.table import Table
+
+from draftwood.evals.gpu.clock import bandwidth, kernel_s
+from draftwood.evals.gpu.random_model import Case
+from draftwood.evals.selftest.kernels import rope_table
+from draftwood.verify_kernels.batch import Batch
+from draftwood.verify_kernels.errors import UnsupportedError
+from draftwood.verify_kernels.interface import AttentionSpec, Kernels
+
+HIDDEN = 4096
+QUANTISED_BITS = {"int8": 8, "fp8": 8, "int4": 4}
+
+
+@torch.inference_mode()
+def roofline(kernels: Kernels, outputs: int = 28672, context: int = 4096) -> Table:
+    """The default sizes are an 8B model's, and larger than any cache."""
+    device, weight = kernels.device, torch.randn(outputs, HIDDEN, dtype=kernels.dtype, device=kernels.device)
+    rate = bandwidth(device, 4 * weight.numel())
+    table = Table("kernel", "rows", "ms", "floor, ms", "over floor", title="Time against the roofline")
+    table.caption = f"The floor is reading the data once at {rate / 1e9:,.1f} GB/s, as torch.sum does here."
+
+    def add(name: str, rows: int, seconds: float, size_bytes: int) -> None:
+        floor_s = size_bytes / rate
+        table.add_row(name, str(rows), f"{1e3 * seconds:.3f}", f"{1e3 * floor_s:.3f}", f"{seconds / floor_s:.2f}x")
+
+    for scheme, bits in {"none": 8 * weight.itemsize, **QUANTISED_BITS}.items():
+        try:
+            layer = kernels.linear(weight, quantize=scheme)
+        except UnsupportedError:
+            continue
+        name = f"product, {str(kernels.dtype).removeprefix('torch.') if scheme == 'none' else scheme}"
+        for rows in (1, 16):
+            x = torch.randn(rows, HIDDEN, device=device)
+            add(name, rows, kernel_s(partial(layer, x), device), weight.numel() * bits // 8)
+
+    for case in (Case(8, 1, context), Case(8, 16, context)):
+        cache, spec = (
+            kernels.kv_cache(1, case.pages, 8, 128),
+            AttentionSpec(32, 8, 128, rope_table(2 * context, 128).to(device)),
+        )
+        cache.data.normal_() if cache.data.is_floating_point() else cache.data.fill_(1)  # untouched pages cost no reads
+        batch, qkv = (
+            Batch.of(case.trees(range(case.pages)), device),
+            torch.randn(8 * case.rows, 48 * 128, device=device),
+        )
+        seconds = kernel_s(partial(cache.attention(0, spec), qkv, batch), device)
+        add(f"attention, 8 x {context:,} keys", case.rows, seconds, cache.data.nbytes)
+    return table
