@@ -1,8 +1,11 @@
 """The EAGLE-3 head as a drafter.
 
 The head's entry for (feature t, token t + 1) is kept at key t + 1 of the sequence's own pages, and is written from the
-target's true features at every commit. So prefix sharing, preemption and pauses in speculation need no care here.
+target's true features, whether or not it is drafting. So prefix sharing, preemption and pauses in speculation need no
+care here.
 """
+
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -17,6 +20,8 @@ from draftwood.spec.sequence import Sequence
 from draftwood.spec.tree import Node
 from draftwood.verify_kernels.batch import Batch, Rows
 from draftwood.verify_kernels.interface import AttentionSpec, Block, Norm
+
+MOST_UNWRITTEN_ROWS = 128
 
 
 class Head:
@@ -95,46 +100,64 @@ class HeadDrafter:
     def __init__(self, head: HeadCheckpoint, target: Model, max_len: int, width: int, quantize: str) -> None:
         self.model, self.indices, self.width = Head(head, target, max_len, quantize), target.indices, width
         self.taps = head.config.taps
-        self.latest: dict[Sequence, tuple[int, Tensor]] = {}  # a position, and the feature of the token before it
+        self.positions: dict[Sequence, int] = {}  # of the last token that each has drawn
+        self.latest: dict[Sequence, Tensor] = {}  # the feature of the token before it
+        self.unwritten: list[tuple[list[Commit], list[Tensor]]] = []  # steps, each with its tapped states
+        self.unwritten_rows = 0
         self.included: dict[Sequence, int] = {}  # how many of its tokens the vocabulary has seen
         self.scratch = Scratch()
         self.features = torch.empty(0)  # that the last pass gave
         self.row_of: dict[Node, int] = {}  # in those
 
     def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
+        """Entries are written before the next guess, so a head that is not being asked costs next to nothing."""
         self.scratch.clear()
         self.row_of.clear()
-        rows: list[int] = []
-        tokens, chains, ends = [], [], []
-        for sequence, start, kept in commits:
-            following = sequence.tokens[start + 1 : start + 1 + len(kept)]  # one short if no answer was drawn
-            if following:
-                rows += kept[: len(following)]
-                tokens += following
-                chains.append(Rows.chain(sequence.pages, start + 1, len(following)))
-                ends.append((sequence, start + len(following), len(rows) - 1))
-        if rows:
-            tapped = torch.cat([states[tap] for tap in self.taps], 1).index_select(0, self.indices(rows))
-            features = self.model.features(tapped)
-            self.model.remember(features, self.indices(tokens), Batch.of(chains, features.device))
-            for sequence, position, row in ends:
-                self.latest[sequence] = position, features[row]
+        for sequence, start, rows in commits:
+            self.positions[sequence] = start + len(rows)
+        self.unwritten.append((commits, [states[tap] for tap in self.taps]))
+        self.unwritten_rows += states[self.taps[0]].shape[0]
+        if self.unwritten_rows >= MOST_UNWRITTEN_ROWS:
+            self.write()
+
+    def write(self) -> None:
+        steps, self.unwritten, self.unwritten_rows, offset = self.unwritten, [], 0, 0
+        kept: dict[Sequence, dict[int, int]] = {}  # the row of each position
+        for commits, states in steps:
+            for sequence, start, rows in commits:
+                # A token has no entry until the one after it is known.
+                positions = range(start + 1, min(start + 1 + len(rows), len(sequence.tokens)))
+                kept.setdefault(sequence, {}).update(zip(positions, (offset + row for row in rows), strict=False))
+            offset += states[0].shape[0]
+        if not (kept := {sequence: rows for sequence, rows in kept.items() if rows}):
+            return
+        tapped = torch.cat([torch.cat(states, 1) for _, states in steps])
+        features = self.model.features(
+            tapped.index_select(0, self.indices([r for k in kept.values() for r in k.values()]))
+        )
+        tokens = self.indices([sequence.tokens[position] for sequence, rows in kept.items() for position in rows])
+        chains = [Rows(sequence.pages, list(rows), [1] * len(rows)) for sequence, rows in kept.items()]
+        self.model.remember(features, tokens, Batch.of(chains, features.device))
+        for sequence, end in zip(kept, accumulate(map(len, kept.values())), strict=True):
+            self.latest[sequence] = features[end - 1]
 
     def release(self, sequence: Sequence) -> None:
-        self.latest.pop(sequence, None)
-        self.included.pop(sequence, None)
+        self.write()  # while its pages are still its own
+        for known in (self.positions, self.latest, self.included):
+            known.pop(sequence, None)
 
     def can_expand(self, node: Node) -> bool:
         if node.parent:
             return self.scratch.has_room(node, self.width)
-        return self.latest.get(node.tree.sequence, (None,))[0] == node.tree.position
+        return self.positions.get(node.tree.sequence) == node.tree.position
 
     def expand(self, nodes: list[Node]) -> list[list[Offer]]:
         if parents := [self.row_of[node.parent] for node in nodes if node.parent]:
             features = self.features.index_select(0, self.indices(parents))
         else:
+            self.write()
             sequences = [node.tree.sequence for node in nodes]
-            features = torch.stack([self.latest[sequence][1] for sequence in sequences])
+            features = torch.stack([self.latest[sequence] for sequence in sequences])
             self.model.vocabulary.include(t for s in sequences for t in s.tokens[self.included.get(s, 0) :])
             self.included |= {sequence: len(sequence.tokens) for sequence in sequences}
         batch = Batch.of(self.scratch.place(nodes), features.device)

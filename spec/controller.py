@@ -23,11 +23,16 @@ LOOKAHEAD = 1.6  # a pass also opens the way to deeper ones
 reach = attrgetter("reach")
 
 
+def pass_kind(drafter: str, nodes: list[Node]) -> tuple[str, bool, int]:
+    """Passes of one kind take about as long. One at the roots may also have to catch up on kept tokens."""
+    return drafter, bool(nodes and nodes[0].parent), len(nodes).bit_length()
+
+
 class Controller:
     def __init__(self, followers: Followers, costs: StepCosts, fixed_rows: int | None, width: int) -> None:
         self.followers, self.costs, self.fixed_rows, self.width = followers, costs, fixed_rows, width
         self.calibration = Calibration()
-        self.pass_s: defaultdict[tuple[str, int], float] = defaultdict(float)  # by drafter and log2 of its rows
+        self.pass_s: defaultdict[tuple[str, bool, int], float] = defaultdict(float)  # by `pass_kind`
         self.idle_steps: Counter[str] = Counter()
         # Recent averages for one sequence in one step.
         self.tokens, self.rows, self.draft_s = 1.0, 1.0, 0.0
@@ -103,7 +108,7 @@ class Controller:
             node.asked.append(drafter.name)
             for token, confidence in offers:
                 node.child(token).offers[drafter.name] = confidence
-        key, took_s = (drafter.name, len(nodes).bit_length()), time.perf_counter() - start_s
+        key, took_s = pass_kind(drafter.name, nodes), time.perf_counter() - start_s
         known_s = self.pass_s[key]
         self.pass_s[key] = known_s + 0.2 * (min(took_s, 2 * known_s) - known_s) if known_s else took_s / 2
 
@@ -113,7 +118,7 @@ class Controller:
             covered = max((max(child.offers.values()) for child in node.children.values()), default=0.0)
             if (gain := node.reach * 0.8 * hit_rate * (1 - covered**4) - floors[node.tree]) > 0:
                 gains[node] = gain
-        key = (name, len(gains).bit_length())
+        key = pass_kind(name, list(gains))
         if LOOKAHEAD * sum(gains.values()) > price * self.pass_s[key]:
             self.idle_steps[name] = 0
             return list(gains)

@@ -24,7 +24,7 @@ class Observer(Protocol):
         """Called after every step. `states[tap]` is [rows, hidden]."""
 
     def release(self, sequence: Sequence) -> None:
-        """The sequence has finished, or lost its pages. It may come back, from any earlier position."""
+        """The sequence has finished, or is about to lose its pages. It may come back, from any earlier position."""
 
 
 class Offer(NamedTuple):

@@ -57,8 +57,8 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence.pages else self.waiting).remove(sequence)
-        self.pool.shrink(sequence, 0)
         self.release(sequence)
+        self.pool.shrink(sequence, 0)
 
     def plan(self) -> Plan:
         plan = Plan(preempted=self.make_room())

@@ -29,7 +29,7 @@ def test_a_prediction_is_followed_from_the_start_and_again_after_an_edit(tiny_ll
     engine = make_engine(tiny_llama, draft="lookup", tree_rows=16)
     request = Request(id="a", prompt=[9, 10], max_tokens=90, ignore_eos=True, sampling=Sampling(temperature=3))
     plain = answer(engine, request)
-    outputs, stats = drive(engine, [replace(request, prediction=plain.tokens[:40] + [3, 3, 3] + plain.tokens[44:])])
+    outputs, stats = drive(engine, [replace(request, prediction=[*plain.tokens[:40], 3, 3, 3, *plain.tokens[44:]])])
     assert outputs["a"].tokens == plain.tokens
     assert outputs["a"].sources[1] == "prediction"
     assert 70 < outputs["a"].accepted_predictions <= outputs["a"].predicted_tokens

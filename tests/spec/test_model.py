@@ -63,7 +63,7 @@ def test_the_tiny_models_would_show_a_rope_fault(tmp_path):
 
 
 def test_the_real_model_matches_transformers_at_each_precision():
-    text = "The lighthouse keeper counted 214 steps, then wrote in the log:\n\ndef mean(xs):\n    return sum(xs) / len(xs)\n"
+    text = "The lighthouse keeper counted 214 steps, then wrote:\n\ndef mean(xs):\n    return sum(xs) / len(xs)\n"
     tokens = torch.tensor(AutoTokenizer.from_pretrained(SMALL).encode(text + "Why does it fail on an empty list?"))
     expected = their_logits(SMALL, tokens)
     assert_close(our_logits(SMALL, tokens), expected, atol=1e-3, rtol=1e-3)
