@@ -23,7 +23,7 @@ def kernel_s(work: Callable[[], object], device: torch.device, repeats: int = 7)
     """On a GPU, from a graph, so that launches do not count."""
     if device.type != "cuda":
         return wall_s(work, device, repeats)
-    from draftwood.verify_kernels.triton.timing import replay_s
+    from draftwood.verify_kernels.triton.replay import replay_s
 
     return replay_s(work)
 

@@ -22,7 +22,7 @@ MAX_LEN = 128
 
 @torch.inference_mode()
 def generation_error(kernels: Kernels, draft: str, tokens: int = 40, settings: dict[str, Any] = TINY) -> float:
-    """`draft` is head, or itself. The error is infinite if a drafter failed, or if the model refused its own guesses."""
+    """`draft` is head, or itself. The error is infinite if a drafter failed, or the model refused its own guesses."""
     checkpoint = RandomCheckpoint.shaped(settings)
     model, drafter = Model(checkpoint, kernels, MAX_LEN), None
     if draft == "head":

@@ -6,6 +6,8 @@ from functools import partial
 
 import torch
 
+from draftwood.verify_kernels.triton.replay import capture
+
 
 class Graphs:
     """Work must read and write only buffers that outlive it, and depend on nothing on the host but its arguments."""
@@ -22,13 +24,8 @@ class Graphs:
             self.replays[work, *shape] = self.run_and_capture(partial(work, *shape))
 
     def run_and_capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        work()  # the real run, which also compiles; capturing runs nothing
-        if self.pool is None:
-            return work
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"):
-            work()
-        return graph.replay
+        work()
+        return work if self.pool is None else capture(work, self.pool)
 
 
 class Mark:

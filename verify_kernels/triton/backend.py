@@ -14,9 +14,9 @@ from draftwood.verify_kernels.triton.card import Card, upload
 from draftwood.verify_kernels.triton.fused import FUSED_ROWS
 from draftwood.verify_kernels.triton.linear import TritonBlock, TritonLinear
 from draftwood.verify_kernels.triton.quantized import SCHEMES, Packed, pack
+from draftwood.verify_kernels.triton.replay import replay_s
 from draftwood.verify_kernels.triton.rowwise import rms_norm
 from draftwood.verify_kernels.triton.sampling import best_tokens, draw_rows, encode
-from draftwood.verify_kernels.triton.timing import replay_s
 
 
 class TritonKernels:

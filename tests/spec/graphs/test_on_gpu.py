@@ -50,7 +50,7 @@ def test_graphs_give_the_eager_paths_text(padded, folder, quantize, kv_dtype):
     assert any(step.accepted for step in stats)
 
 
-def test_the_default_pool_leaves_room_for_the_largest_step(folder):
+def test_a_full_batch_runs_with_steps_too_large_for_a_graph(folder):
     engine = make_engine(folder, device="cuda", draft="lookup", kv_cache_gb=None, max_num_seqs=64)
     requests = [Request(id=str(i), prompt=[i + 3] * 100, max_tokens=20, ignore_eos=True) for i in range(64)]
     assert all(len(output.tokens) == 20 for output in drive(engine, requests)[0].values())
