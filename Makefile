@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PACKAGES := configs drafts evals server spec training verify_kernels
 
-.PHONY: install serve test test-cluster test-gateways soak lint fuzz
+.PHONY: install serve test test-cluster test-exchange test-gateways soak lint fuzz
 
 install: $(INSTALLED)
 
@@ -24,6 +24,14 @@ test: $(INSTALLED)
 test-cluster: $(INSTALLED)
 	$(BIN)/pip install --constraint constraints.txt "ray[serve]>=2.61,<3"
 	CLUSTER_TESTS=1 OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest tests/cluster $(ARGS)
+
+# Our export against speculators' own model class. Its pins would replace torch and transformers, so it is kept apart.
+SPECULATORS := speculators==0.9.0 hs-connectors==0.9.0 \
+	datasets dill loguru multiprocess pandas pyarrow pydantic-settings python-dotenv xxhash
+test-exchange: $(INSTALLED)
+	test -d build/speculators || $(BIN)/pip install --no-deps --target build/speculators $(SPECULATORS)
+	PYTHONPATH=build/speculators $(BIN)/python -c "import speculators"
+	PYTHONPATH=build/speculators $(BIN)/pytest tests/training/test_model.py $(ARGS)
 
 # Other people's gateways and clients, in a venv of their own. Also needs nginx, prometheus and systemd-analyze.
 GATEWAYS_VENV ?= .venv-gateways

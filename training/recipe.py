@@ -23,7 +23,7 @@ class Recipe:
     minutes: float = 0  # for the whole run; 0 leaves only `answer_tokens` and `epochs` to end it
     seed: int = 0
 
-    capture_share: float = 0.45  # of the minutes
+    capture_share: float = 0.42  # of the minutes
     answer_tokens: int = 4_000_000  # capture stops here
     max_answer_tokens: int = 160
     max_positions: int = 2048  # of a prompt and its answer; longer prompts lose their middle
@@ -35,17 +35,17 @@ class Recipe:
     running_requests: int = 48
 
     epochs: float = 4  # training stops here
-    batch_tokens: int = 1024  # answer tokens in a step, in each process
+    batch_tokens: int = 1280  # answer tokens in a step, in each process
     optimizer: str = "shampoo"
-    learning_rate: float = 0.005
+    learning_rate: float = 0.004
     init_learning_rate: float = 0.0005  # in its place when a trained draft is continued
     lora_learning_rate: float = 0.01
     lora_rank: int = 32
-    weight_decay: float = 0.05
+    weight_decay: float = 0.15
     label_temperature: float = 0.5
     unroll: tuple[int, ...] = (2, 3, 4)  # depths trained in each equal share of the run
     depth_weight: float = 0.7  # of each depth's loss against the one above
-    depth_share: float = 0.55  # of a depth's chains that go on to the next; those that would be reached go first
+    depth_share: float = 0.6  # of a depth's chains that go on to the next; those that would be reached go first
     vocabulary: int = 3072  # frequent tokens in the softmax, beside those in the batch
     rope_theta: float = 1e7  # high, so that half of each key hardly turns and can match content at any distance
     structured_start: bool = True
