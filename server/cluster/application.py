@@ -1,5 +1,6 @@
 """The pools, as a Ray Serve application with no HTTP of its own."""
 
+import logging
 from typing import Any
 
 from ray import serve
@@ -34,6 +35,7 @@ def deploy(
         sized = pool.options(name="prefill", num_replicas=cluster.prefill_replicas)
         prefill = sized.bind(cluster, engine, mailbox, False, None)
     decode = pool.options(name="decode", **scaling(cluster)).bind(cluster, engine, mailbox, True, prefill)
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
     serve.start(proxy_location="Disabled", logging_config=LOGGING)
     target = serve.RunTarget(decode, name=name, route_prefix=None)
     return serve.run_many([target], wait_for_applications_running=False)[0]

@@ -16,6 +16,7 @@ LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: listen on loopback, and look for no route outwards
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_worker_niceness": "0",
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve warns about its own use of Ray
 }
 
 

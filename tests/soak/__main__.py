@@ -67,9 +67,11 @@ async def arrive(traffic: Traffic, requests_per_s: float, until: asyncio.Event) 
             clients.create_task(traffic.rng.choices(list(kinds), list(kinds.values()))[0]())
 
 
-async def watch(engine: psutil.Process, until: float) -> Life:
+async def watch(engine: psutil.Process, traffic: Traffic, until: float) -> Life:
+    """Even in a short soak, an engine outlives the requests that it inherits: one that saw three deaths is blamed."""
     life, server = Life(time.monotonic()), engine.parent()
-    while len(life.server_mb) < 4 or time.monotonic() < until:
+    enough = len(traffic.finished) + 2 * (SEQUENCES + QUEUE)
+    while len(life.server_mb) < 4 or time.monotonic() < until + PATIENCE_S * (len(traffic.finished) < enough):
         await asyncio.sleep(1)
         life.server_mb.append(server.memory_info().rss / 1e6)
         life.engine_mb.append(engine.memory_info().rss / 1e6)
@@ -104,7 +106,7 @@ async def soak(server, seconds: float) -> tuple:
         arrivals = asyncio.create_task(arrive(traffic, requests_per_s, over))
         for number in range(1, KILLS + 2):
             engine = psutil.Process(server.engine_pid())
-            lives.append(await watch(engine, start + seconds * number / (KILLS + 1)))
+            lives.append(await watch(engine, traffic, start + seconds * number / (KILLS + 1)))
             if number <= KILLS:
                 engine.kill()
                 await recover(traffic)
