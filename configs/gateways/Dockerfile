@@ -12,8 +12,8 @@ COPY . /source
 RUN /opt/draftwood/bin/pip install --no-cache-dir -c /source/constraints.txt /source
 
 FROM python:3.11-slim-bookworm
-# Triton compiles its launcher with gcc on first use, and the CPU kernels need OpenMP.
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev libgomp1 && rm -rf /var/lib/apt/lists/*
+# Triton compiles its launcher with gcc on first use.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/draftwood /opt/draftwood
 RUN useradd --create-home draftwood
 USER draftwood

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from scipy.linalg import hadamard
 from torch.testing import assert_close
 
 from draftwood.verify_kernels.cpu.backend import CpuKernels
@@ -74,6 +75,20 @@ def test_int8_does_not_saturate_when_every_byte_is_at_its_limit(isa, scale, sign
     spikes[:, ::64] = 1  # the rotation turns a spike into a block of equal values
     got = CpuKernels(threads=1, isa=isa).linear(spikes, quantize="int8")(spikes * scale * sign)
     assert_close(got, torch.full((4, 4), 64 * scale * sign), atol=0, rtol=1e-5)
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_no_sum_overflows_when_an_input_lines_up_with_a_weight(isa, quantize):
+    """Once rotated, each row crowds its length into a few places, and meets itself and its opposite."""
+    signs = torch.tensor(hadamard(64), dtype=torch.float32)
+    crowded = torch.randn(600, 64).sign() * (torch.rand(600, 64) < torch.rand(600, 1))
+    crowded[:200], crowded[:, 0] = crowded[:200].abs(), 1
+    crowded[::2, 2::4] = crowded[::2, 3::4] = 0
+    rows = crowded @ signs / 8
+    layer = CpuKernels(threads=1, isa=isa).linear(rows, quantize=quantize)
+    for sign in (1, -1):
+        got = layer(sign * rows).diagonal()
+        assert_close(got, sign * crowded.square().sum(1), atol=0, rtol={"int8": 0.02, "int4": 0.15}[quantize])
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -110,7 +110,7 @@ class CpuKernels:
         self.name, self.dtype = f"cpu ({isa}, {threads} thread{'s' * (threads > 1)})", dtype
         self.native = importlib.import_module(f"draftwood.verify_kernels.cpu._{isa}")
         self.native.set_threads(threads)
-        torch.set_num_threads(threads)
+        torch.set_num_threads(1)  # it only copies a few rows, and its idle threads would spin on our cores
         self.arena = Arena()
         self.last_batch: tuple[Batch | None, tuple[int, Any]] = (None, (0, None))
 

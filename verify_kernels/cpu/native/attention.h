@@ -31,20 +31,16 @@ struct Attention {
         Strided<const float> input{x, query_width + 2 * kv_heads * dim};
         std::vector<Share> shares = out ? split(batch) : std::vector<Share>{};
         int runs = ceil_div(batch.rows(), PAGE_TOKENS);
-        Tasks stores(kv_heads * runs), queries(kv_heads * shares.size());
         cache.with_type([&]<class T>(T*) {
-#pragma omp parallel num_threads(thread_count)
-            {
-                stores.each([&](int task) {
-                    int first = task % runs * PAGE_TOKENS;
-                    for (int row = first; row < std::min(first + PAGE_TOKENS, batch.rows()); row++)
-                        store_row<T>(input[row] + query_width, batch, row, task / runs);
-                });
-#pragma omp barrier
-                queries.each([&](int task) {
-                    attend<T>(input, batch, shares[task % shares.size()], task / shares.size(), {out, query_width});
-                });
-            }
+            auto store_run = [&](int task) {
+                int first = task % runs * PAGE_TOKENS;
+                for (int row = first; row < std::min(first + PAGE_TOKENS, batch.rows()); row++)
+                    store_row<T>(input[row] + query_width, batch, row, task / runs);
+            };
+            in_parallel(kv_heads * runs, store_run);
+            in_parallel(kv_heads * shares.size(), [&](int task) {
+                attend<T>(input, batch, shares[task % shares.size()], task / shares.size(), {out, query_width});
+            });
         });
     }
 

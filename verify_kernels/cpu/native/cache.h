@@ -91,9 +91,7 @@ struct Cache {
 
     void move(const std::vector<int64_t>& sources, const std::vector<int64_t>& targets) const {
         with_type([&]<class T>(T*) {
-            Tasks tasks(layers * kv_heads);
-#pragma omp parallel num_threads(thread_count)
-            tasks.each([&](int task) {
+            in_parallel(layers * kv_heads, [&](int task) {
                 auto page = [&](int64_t slot) { return at<T>(task / kv_heads, slot / PAGE_TOKENS, task % kv_heads); };
                 for (size_t i = 0; i < sources.size(); i++)
                     page(targets[i]).copy(targets[i] % PAGE_TOKENS, page(sources[i]), sources[i] % PAGE_TOKENS);

@@ -33,9 +33,7 @@ class Linear {
 
     // `weights` is [count][inputs]. The rows of a gated layer are its gates, then its up projections.
     void set_rows(const int64_t* rows, int count, const float* weights, const float* bias) {
-        Tasks tasks(count);
-#pragma omp parallel num_threads(thread_count) if (count > PANEL)
-        tasks.each([&](int i) {
+        in_parallel(count, [&](int i) {
             static thread_local Scratch scratch;
             float* padded = scratch.take<float>(blocks * BLOCK);
             std::fill(std::copy_n(weights + int64_t(i) * inputs, inputs, padded), padded + blocks * BLOCK, 0);
@@ -45,7 +43,7 @@ class Linear {
                 return W::set(pieces<W>(panel), column, padded, blocks * BLOCK);
             });
             if (bias) biases[panel * PANEL + column] = bias[i];
-        });
+        }, PANEL);
     }
 
     void run(const float* x, int rows, float* out, bool add) const {
@@ -65,24 +63,14 @@ class Linear {
         static thread_local Scratch scratch;
         Strided<Input> ready{scratch.take<Input>(int64_t(blocks) * rows * (bytes ? 1 : BLOCK / PANEL)), rows};
         int groups = ceil_div(rows, GROUP_ROWS), group_rows = ceil_div(rows, groups);
-        bool few = rows <= 2;  // quicker to do at once than to share
-        if (few)
-            for (int row = 0; row < rows; row++) prepare(x + int64_t(row) * inputs, ready.from(0, row));
-        Tasks inputs_left(rows), panels_left(groups * panels);
-#pragma omp parallel num_threads(thread_count)
-        {
-            if (!few) {
-                inputs_left.each([&](int row) { prepare(x + int64_t(row) * inputs, ready.from(0, row)); });
-#pragma omp barrier
-            }
-            panels_left.each([&](int task) {
-                int panel = task % panels, first = task / panels * group_rows, count = std::min(group_rows, rows - first);
-                alignas(64) Strip sums[GROUP_ROWS];
-                std::memset(sums, 0, count * sizeof(Strip));
-                multiply(pieces<W>(panel), ready.from(0, first), count, sums);
-                finish(sums, panel, count, out + int64_t(first) * outputs, add);
-            });
-        }
+        in_parallel(rows, [&](int row) { prepare(x + int64_t(row) * inputs, ready.from(0, row)); }, 2);
+        in_parallel(groups * panels, [&](int task) {
+            int panel = task % panels, first = task / panels * group_rows, count = std::min(group_rows, rows - first);
+            alignas(64) Strip sums[GROUP_ROWS];
+            std::memset(sums, 0, count * sizeof(Strip));
+            multiply(pieces<W>(panel), ready.from(0, first), count, sums);
+            finish(sums, panel, count, out + int64_t(first) * outputs, add);
+        });
     }
 
     template <class Input>
@@ -127,8 +115,7 @@ class Linear {
             else UNROLL for (int s = 0; s < STREAMS; s++)
                 w[s][b].unpack(unpacked[s]), std::memcpy(steps[s], w[s][b].steps, sizeof steps[s]);
             each_tile<BYTE_ROWS>(rows, [&](auto height, int row) __attribute__((always_inline)) {
-                for (int column = 0; column < PANEL; column += TILE_WIDTH)
-                    byte_tile<height, stepped>(sums + row, x[b] + row, block, column, reinterpret_cast<BFloat16*>(steps), ahead);
+                byte_tile<height, stepped>(sums + row, x[b] + row, block, reinterpret_cast<BFloat16*>(steps), ahead);
             });
         }
     }

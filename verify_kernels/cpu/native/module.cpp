@@ -8,9 +8,9 @@
 #include "sampling.h"
 
 namespace nb = nanobind;
-using namespace ISA;
 
-namespace {
+// nanobind tells types apart by name, so each instruction set's have a namespace of their own.
+namespace ISA {
 
 using Address = uintptr_t;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
@@ -41,9 +41,7 @@ auto rank(Address logits, int rows, int size, int count) {
     std::vector<std::vector<int>> tokens(rows);
     std::vector<std::vector<float>> values(rows);
     std::vector<double> log_totals(rows);
-    Tasks tasks(rows);
-#pragma omp parallel num_threads(thread_count) if (rows > 1)
-    tasks.each([&](int r) {
+    in_parallel(rows, [&](int r) {
         Logits row{floats(logits) + int64_t(r) * size, size};
         float top = row.top();
         log_totals[r] = top + std::log(row.mass(top, 1, -INF));
@@ -52,13 +50,15 @@ auto rank(Address logits, int rows, int size, int count) {
     return std::tuple(tokens, values, log_totals);
 }
 
-}  // namespace
+}  // namespace ISA
+
+using namespace ISA;
 
 #define MODULE(name, m) NB_MODULE(name, m)
 
 MODULE(ISA, m) {
     m.attr("MAX_HEAD_DIM") = MAX_HEAD_DIM;
-    m.def("set_threads", [](int count) { thread_count = std::clamp(count, 1, MAX_THREADS); });
+    m.def("set_threads", [](int count) { Team::get().resize(count); });
 
     nb::enum_<Format>(m, "Format")
         .value("float32", Format::float32)

@@ -71,25 +71,57 @@ INLINE float byte_step(const float* x, int width) {
     return max_lanes(top) * (1.0f / 127);
 }
 
+// Inputs that are summed as integers, under one scale.
+constexpr int RUN = SHORT ? 32 : BLOCK, RUNS = BLOCK / RUN, RUN_VECTORS = RUN / LANES;
+
+// Joins the lanes that feed the same 16-bit sum.
+template <int Distance = LANES / 2, class V>
+INLINE V sum_by_pairs(V v) {
+    if constexpr (Distance == 2) return v + swap_lanes<1>(v);
+    else return sum_by_pairs<Distance / 2>(v + swap_lanes<Distance>(v));
+}
+
+// A 16-bit sum is a dot product of 16 weights and 16 inputs, so it is at most the product of their lengths.
+// Rounding adds up to 2 to each length.
+constexpr float WEIGHT_LENGTH = 204, INPUT_LENGTH = 156;
+static_assert((WEIGHT_LENGTH + 2) * (INPUT_LENGTH + 2) <= INT16_MAX);
+
+// The least step, from `step` up, that keeps the values of each 16-bit sum in a run within a length.
+INLINE float short_step(const float* run, float step, float length) {
+    if constexpr (!SHORT) return step;
+    Floats squares{};
+    UNROLL for (int i = 0; i < RUN; i += LANES) {
+        Floats v = load(run + i) * (1 / step);
+        squares = fma(v, v, squares);
+    }
+    return step * std::max(1.0f, std::sqrt(max_lanes(sum_by_pairs(squares))) / length);
+}
+
 // One block of one row, ready for `dot`. No scale spans two rows, so a row's result never depends on its batch.
 struct ByteBlock {
     int8_t values[BLOCK];
-    float step;
-    int32_t start;  // where its sums begin, to cancel DOT_BIAS
+    float steps[RUNS];
+    int32_t starts[RUNS];  // where the sums begin, to cancel DOT_BIAS
 
     INLINE void quantize(Floats (&block)[BLOCK_VECTORS]) {
         hadamard(block);
-        Floats top = splat(1e-30f);
-        UNROLL for (Floats v : block) top = max(abs(v), top);
-        step = max_lanes(top) * (1.0f / 127);
-        float inverse = 1 / step;
-        Ints total{};
-        UNROLL for (int i = 0; i < BLOCK_VECTORS; i++) {
-            Ints rounded = nearest(block[i] * inverse);
-            store_bytes(values + i * LANES, rounded);
-            total += rounded;
+        UNROLL for (int run = 0; run < RUNS; run++) {
+            const Floats* x = block + run * RUN_VECTORS;
+            Floats top = splat(1e-30f);
+            UNROLL for (int i = 0; i < RUN_VECTORS; i++) {
+                top = max(abs(x[i]), top);
+                if (SHORT) top = max(abs(x[i] + swap_lanes<1>(x[i])), top);  // or 255 times a pair would saturate
+            }
+            steps[run] = short_step(reinterpret_cast<const float*>(x), max_lanes(top) * (1.0f / 127), INPUT_LENGTH);
+            Ints total{};
+            UNROLL for (int i = 0; i < RUN_VECTORS; i++) {
+                Ints rounded = nearest(x[i] * (1 / steps[run]));
+                store_bytes(values + run * RUN + i * LANES, rounded);
+                total += rounded * -DOT_BIAS;
+            }
+            if constexpr (SHORT) total = sum_by_pairs(total), starts[run] = uint16_t(total[0]) | uint32_t(total[2]) << 16;
+            else starts[run] = sum_lanes(total);
         }
-        start = -DOT_BIAS * sum_lanes(total);
     }
 };
 

@@ -23,10 +23,8 @@ namespace ISA {
 // A register tile is TILE_VECTORS wide, and as many rows tall as the registers allow.
 #if defined(__AVX512F__)
 constexpr int LANES = 16, TILE_VECTORS = 2, FLOAT_ROWS = 12, BYTE_ROWS = 12;
-#elif defined(__AVXVNNI__)
-constexpr int LANES = 8, TILE_VECTORS = 2, FLOAT_ROWS = 6, BYTE_ROWS = 6;
 #elif defined(__AVX2__)
-constexpr int LANES = 8, TILE_VECTORS = 2, FLOAT_ROWS = 6, BYTE_ROWS = 4;
+constexpr int LANES = 8, TILE_VECTORS = 2, FLOAT_ROWS = 6, BYTE_ROWS = 6;
 #elif defined(__aarch64__)
 constexpr int LANES = 4, TILE_VECTORS = 4, FLOAT_ROWS = 6, BYTE_ROWS = 6;
 #else
@@ -59,6 +57,15 @@ INLINE void store(void* to, V v) {
 
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Ints splat(int32_t x) { return x - Ints{}; }
+INLINE Ints splat_word(const void* from) {
+#if defined(__AVX2__)  // as floats, which on AMD leaves the arithmetic ports alone
+    Ints v;
+    asm("vbroadcastss %1, %0" : "=v"(v) : "m"(*static_cast<const int32_t*>(from)));
+    return v;
+#else
+    return splat(load<int32_t>(from));
+#endif
+}
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats abs(Floats a) { return Floats(Ints(a) & 0x7fffffff); }
@@ -128,18 +135,13 @@ INLINE Ints dot(Ints sum, Bytes w, Ints x) {
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
     return sum;
 }
-#elif defined(__AVX512F__)
-constexpr int DOT_BIAS = 0;
-INLINE Ints dot(Ints sum, Bytes w, Ints x) {  // with the weight's sign moved onto the activation, no pair saturates
-    __m512i value = __m512i(w ^ 128);
-    __m512i signed_x = _mm512_mask_sub_epi8(__m512i(x), _mm512_movepi8_mask(value), __m512i{}, __m512i(x));
-    return sum + Ints(_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8(value), signed_x), _mm512_set1_epi16(1)));
-}
 #elif defined(__AVX2__)
-constexpr int DOT_BIAS = 0;
+#define SHORT_SUMS
+constexpr int DOT_BIAS = 128;
 INLINE Ints dot(Ints sum, Bytes w, Ints x) {
-    __m256i value = __m256i(w ^ 128), pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(value), _mm256_sign_epi8(__m256i(x), value));
-    return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    Ints pairs;
+    asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(w), "v"(x));
+    return sum;
 }
 #elif defined(__ARM_FEATURE_DOTPROD)
 constexpr int DOT_BIAS = 0;
@@ -152,6 +154,21 @@ INLINE Ints dot(Ints sum, Bytes w, Ints x) {
     Ints pairs = Ints((a << 8 >> 8) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
     return sum + (pairs << 16 >> 16) + (pairs >> 16);
 }
+#endif
+
+// x86 without VNNI has no such instruction, and widening every product to 32 bits would more than halve its speed.
+// There a lane is two 16-bit sums, of inputs 0 and 1 of each four and of inputs 2 and 3. They may wrap on the way, and
+// `widen_sums` joins them after a run of inputs. `short_step` in rows.h makes sure that they end within range.
+#ifdef SHORT_SUMS
+constexpr bool SHORT = true;
+INLINE Ints widen_sums(Ints sums) {
+    static constexpr Vector<int16_t, 2 * LANES> ONES = Vector<int16_t, 2 * LANES>{} + 1;
+    asm("vpmaddwd %1, %0, %0" : "+v"(sums) : "m"(ONES));
+    return sums;
+}
+#else
+constexpr bool SHORT = false;
+INLINE Ints widen_sums(Ints sums) { return sums; }
 #endif
 
 // Each byte of `index`, which is below 16, picks from `table`.

@@ -1,53 +1,109 @@
-// Sharing work among OpenMP's threads, which are also torch's.
+// Sharing work among threads.
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <memory>
+#include <mutex>
+#include <thread>
 #include <vector>
 
 #include "simd.h"
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 namespace ISA {
 
-constexpr int MAX_THREADS = 256;
-inline int thread_count = 1;
+// A step shares out hundreds of jobs, on cores that other processes also want. So a job waits for its tasks and never
+// for a thread: at OpenMP's barriers, one thread without a core would cost every job a time slice.
+//
+// Each thread works through a run of its own, so that it reads memory in one stream, and then helps the others.
+// Results never depend on who did a task.
+class Team {
+    static constexpr int MAX_THREADS = 256;
+    static constexpr auto AWAKE = std::chrono::milliseconds(3);  // after a job; this spans the Python between two steps
 
-INLINE int thread_index() {
-#ifdef _OPENMP
-    return omp_get_thread_num();
-#else
-    return 0;
-#endif
-}
-
-// Each thread works through a run of its own, so that it reads memory in one stream, and then helps the others,
-// because cores are noisy. Results never depend on who did a task.
-class Tasks {
-    struct alignas(64) Run {
+    struct alignas(8) Range {
         int next, end;
     };
+    struct alignas(64) Run {
+        std::atomic<Range> range;
+    };
     Run runs[MAX_THREADS];
-    const int count = thread_count;
+    alignas(64) std::atomic<int> unfinished;
+    alignas(64) std::atomic<unsigned> jobs;
+    std::atomic<int> size = 1;
+    void (*call)(const void*, int);  // only for a thread that holds a task, since the job then cannot end
+    const void* work;
+    alignas(64) std::mutex one_job;
+    int started = 1;
 
   public:
-    explicit Tasks(int64_t tasks) {
-        for (int t = 0; t < count; t++) runs[t] = {int(tasks * t / count), int(tasks * (t + 1) / count)};
+    static Team& get() {
+        static Team& team = *new Team();  // never destroyed, since its threads last as long as the process
+        return team;
+    }
+
+    void resize(int threads) {
+        std::lock_guard lock(one_job);
+        size = std::clamp(threads, 1, MAX_THREADS);
+        for (; started < size; started++) std::thread(&Team::serve, this, started).detach();
     }
 
     template <class Work>
-    INLINE void each(Work work) {
-        for (int t = 0, own = thread_index(); t < count; t++) {
-            Run& run = runs[(own + t) % count];
-            std::atomic_ref<int> next(run.next);
-            while (next.load(std::memory_order_relaxed) < run.end)
-                if (int task = next.fetch_add(1, std::memory_order_relaxed); task < run.end) work(task);
+    void share(int tasks, const Work& job) {
+        std::lock_guard lock(one_job);
+        call = [](const void* work, int task) { (*static_cast<const Work*>(work))(task); }, work = &job;
+        unfinished.store(tasks, std::memory_order_relaxed);
+        for (int64_t t = 0, n = size; t < n; t++)
+            runs[t].range.store({int(tasks * t / n), int(tasks * (t + 1) / n)}, std::memory_order_release);
+        jobs++;
+        jobs.notify_all();
+        help(0);
+        for (int turn = 0; unfinished.load(std::memory_order_acquire); turn++) relax(turn);
+    }
+
+  private:
+    void help(int thread) {
+        int done = 0;
+        for (int t = 0, n = size; t < n; t++) {
+            std::atomic<Range>& run = runs[(thread + t) % n].range;
+            for (Range left = run.load(std::memory_order_relaxed); left.next < left.end;) {
+                Range rest = t ? Range{left.next, left.end - 1} : Range{left.next + 1, left.end};
+                if (!run.compare_exchange_weak(left, rest, std::memory_order_acquire, std::memory_order_relaxed)) continue;
+                call(work, t ? rest.end : left.next), done++;
+                left = rest;
+            }
+        }
+        if (done) unfinished.fetch_sub(done, std::memory_order_release);
+    }
+
+    void serve(int thread) {
+        for (unsigned seen = 0;;) {
+            auto bedtime = std::chrono::steady_clock::now() + AWAKE;
+            for (int turn = 0; jobs.load(std::memory_order_relaxed) == seen; turn++)
+                if (thread >= size || (relax(turn) && std::chrono::steady_clock::now() > bedtime)) jobs.wait(seen);
+            seen = jobs;
+            if (thread < size) help(thread);
         }
     }
+
+    // After a few microseconds, a waiting thread offers its core, perhaps to the thread that it waits for.
+    static bool relax(int turn) {
+        if (turn % 512 == 511) return std::this_thread::yield(), true;
+#if defined(__x86_64__)
+        __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        asm volatile("isb");
+#endif
+        return false;
+    }
 };
+
+// Calls work(task) for each task, on the team unless they are too few to be worth sharing.
+template <class Work>
+INLINE void in_parallel(int tasks, const Work& work, int too_few = 1) {
+    if (tasks > too_few) return Team::get().share(tasks, work);
+    for (int task = 0; task < tasks; task++) work(task);
+}
 
 // Aligned memory that a thread keeps between calls.
 class Scratch {

@@ -92,32 +92,50 @@ struct BytePiece {
     uint8_t values[PIECE / 4][PANEL][4];
 };
 
-// If Stepped, `steps` holds a scale for each output.
+// A pass over a whole panel's width asks for one block, a cache line at a time.
+constexpr int PREFETCH_PIECES = TILE_WIDTH == PANEL ? 2 : 4;
+
+// One run of inputs, from its first piece on. If Stepped, `steps` holds a scale for each output.
 template <int Rows, bool Stepped>
-INLINE void byte_tile(Strip* out, const ByteBlock* x, Strided<const BytePiece> w, int column, const BFloat16* steps,
-                      Prefetch& ahead) {
+INLINE void byte_run(Strip* out, const ByteBlock* x, int run, Strided<const BytePiece> w, int column,
+                     const BFloat16* steps, Prefetch& ahead) {
     Ints sums[Rows][TILE_VECTORS];
     UNROLL for (int r = 0; r < Rows; r++)
-        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = DOT_BIAS ? splat(x[r].start) : Ints{};
+        UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = DOT_BIAS ? splat_word(x[r].starts + run) : Ints{};
     _Pragma("GCC unroll 1") for (int quad = 0; quad < PIECE / 4; quad++)
-        UNROLL for (int s = 0; s < STREAMS; s++) {
+        UNROLL for (int s = 0; s < RUN / PIECE; s++) {
             Bytes weights[TILE_VECTORS];
             UNROLL for (int v = 0; v < TILE_VECTORS; v++) weights[v] = load<Bytes>(w[s]->values[quad][column + v * LANES]);
-            if (s % 2 == 0) ahead.next();
+            if ((run * RUN / PIECE + s) % PREFETCH_PIECES == 0) ahead.next();
             UNROLL for (int r = 0; r < Rows; r++) {
-                Ints inputs = splat(load<int32_t>(x[r].values + s * PIECE + quad * 4));
+                Ints inputs = splat_word(x[r].values + run * RUN + s * PIECE + quad * 4);
                 UNROLL for (int v = 0; v < TILE_VECTORS; v++) sums[r][v] = dot(sums[r][v], weights[v], inputs);
             }
         }
-    UNROLL for (int r = 0; r < Rows; r++)
+    UNROLL for (int r = 0; r < Rows; r++) {
+        Floats step = splat(x[r].steps[run]);
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
-            Floats sum = to_floats(sums[r][v]);
+            Floats sum = to_floats(widen_sums(sums[r][v]));
             if constexpr (Stepped) sum *= widen(steps + column + v * LANES);
             float* to = out[r] + column + v * LANES;
-            store(to, fma(sum, splat(x[r].step), load(to)));
+            store(to, fma(sum, step, load(to)));
         }
+    }
 }
 
-INLINE int byte_prefetches(int rows) { return ceil_div(rows, BYTE_ROWS) * (PANEL / TILE_WIDTH) * (PIECE / 2); }
+// out[Rows] += x[Rows] @ w, over one block of inputs.
+template <int Rows, bool Stepped>
+[[gnu::noinline]] void byte_tile(Strip* out, const ByteBlock* x, Strided<const BytePiece> w, const BFloat16* steps,
+                                 Prefetch& pace) {
+    Prefetch ahead = pace;
+    _Pragma("GCC unroll 1") for (int column = 0; column < PANEL; column += TILE_WIDTH)
+        UNROLL for (int run = 0; run < RUNS; run++) {
+            asm("" : "+r"(x), "+r"(out) : : "memory");  // or GCC keeps every address and sum on the stack
+            byte_run<Rows, Stepped>(out, x, run, w.from(run * RUN / PIECE, 0), column, steps, ahead);
+        }
+    pace.at = ahead.at;
+}
+
+INLINE int byte_prefetches(int rows) { return ceil_div(rows, BYTE_ROWS) * (PANEL / TILE_WIDTH) * (PIECE / PREFETCH_PIECES); }
 
 }  // namespace ISA

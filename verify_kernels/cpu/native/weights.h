@@ -23,6 +23,7 @@ struct Int8Weights : BytePiece {
     static float set(Strided<Int8Weights> pieces, int column, float* weights, int width) {
         hadamard(weights, width);
         float step = byte_step(weights, width);
+        for (int k = 0; k < width; k += RUN) step = short_step(weights + k, step, WEIGHT_LENGTH);
         for (int k = 0; k < width; k += LANES) {
             uint8_t bytes[LANES];
             store_bytes(bytes, nearest(load(weights + k) * (1 / step)) + 128);
@@ -39,7 +40,9 @@ struct Int4Weights {
     uint8_t nibbles[PIECE / 8][PANEL][4];  // the low ones hold the first half of the piece
     BFloat16 steps[PANEL / STREAMS];
 
-    static constexpr uint8_t LEVELS[16] = {1, 32, 53, 70, 84, 97, 110, 122, 134, 146, 159, 172, 186, 203, 224, 255};
+    static constexpr uint8_t LEVELS[16] = {77, 90, 98, 105, 111, 116, 121, 126, 130, 135, 140, 145, 151, 158, 166, 179};
+    static constexpr int TOP = LEVELS[15] - 128;
+    static_assert(4 * TOP <= WEIGHT_LENGTH);
 
     INLINE void unpack(BytePiece& out) const {
         auto from = &nibbles[0][0][0];
@@ -60,7 +63,7 @@ struct Int4Weights {
   private:
     // Tries scales around the one that fits the largest weight, and keeps the one with the least squared error.
     static void set_block(Strided<Int4Weights> pieces, int column, const float* weights) {
-        float widest = byte_step(weights, BLOCK), best_fit = -1;
+        float widest = byte_step(weights, BLOCK) * 127 / TOP, best_fit = -1;
         int32_t codes[BLOCK], best[BLOCK] = {};
         for (int trial = 0; trial < 12; trial++) {
             float inverse = 1 / (widest * (0.86f + 0.05f * trial));
