@@ -121,7 +121,7 @@ def write_published(head: HeadCheckpoint, folder: Path, style: str, target: dict
 
 def _published_config(head: HeadCheckpoint, style: str, target: dict[str, Any], dtype: str) -> dict[str, Any]:
     config, rope = head.config, head.config.rope_parameters
-    layer = {
+    layer: dict[str, Any] = {
         "model_type": "llama",
         "hidden_size": config.hidden_size,
         "intermediate_size": config.intermediate_size,

@@ -44,7 +44,7 @@ class Lookup:
     """Copies from the prompt and the output so far."""
 
     name = "lookup"
-    taps = ()
+    taps: tuple[int, ...] = ()
     costly = False
 
     def __init__(self) -> None:

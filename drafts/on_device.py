@@ -86,7 +86,7 @@ class DeviceModel(OnDevice):
     """It computes the same rows as the target and keeps the same paths, so it is never behind."""
 
     name = "model"
-    taps = ()
+    taps: tuple[int, ...] = ()
     feature_size = 1  # unused: all that it knows is in its keys
 
     def __init__(self, drafter: ModelDrafter, target: Model) -> None:

@@ -14,7 +14,7 @@ class ModelDrafter:
     """It catches up on kept tokens when it next drafts, or when a page fills and others may come to share it."""
 
     name = "model"
-    taps = ()
+    taps: tuple[int, ...] = ()
     costly = True
 
     def __init__(self, model: Model, vocab_size: int, width: int) -> None:

@@ -57,8 +57,8 @@ class Calibration:
                 fit = self.fits[kind] = Fit([name in offers for name in doubts])
             clues = [1.0]
             for name, clue in against:
-                confidence = offers.get(name)
-                clues.append(clue if confidence is None else math.log((confidence + 1e-4) / (1.002 - confidence)))
+                sure = offers.get(name)
+                clues.append(clue if sure is None else math.log((sure + 1e-4) / (1.002 - sure)))
             node.rating, node.chance = (fit, clues), fit.chance(clues)
             total += node.chance
         # Only one of them can be drawn. A child stays below its parent, so the best nodes always form a tree.

@@ -102,7 +102,7 @@ def list_tensors(folder: Path, name: str) -> dict[str, Path]:
         files = sorted(folder.glob("model*.safetensors"))
     if not files:
         raise UserError(f"{name} has no safetensors weights; load it in transformers and `save_pretrained` it")
-    places = {}
+    places: dict[str, Path] = {}
     for path in files:
         try:
             with safe_open(path, "pt") as file:

@@ -43,8 +43,10 @@ class Controller:
             return
         start_s = time.perf_counter()
         price = self.price(trees)
+        # What a row costs among those that are usually bought. The slope above them would rule out rows that are free.
         usual = other_rows + len(trees) * self.rows
-        row_s = (self.costs.seconds(usual * 1.25 + 1) - self.costs.seconds(usual * 0.75)) / (usual * 0.5 + 1)
+        low, high = max(other_rows + len(trees), usual / 2), usual + 1
+        row_s = (self.costs.seconds(high) - self.costs.seconds(low)) / (high - low)
         floors = {tree: max(price * (row_s + self.costs.row_s(tree.position)), LEAST_REACH) for tree in trees}
         candidates = self.grow(trees, price, floors)
         if self.fixed_rows:

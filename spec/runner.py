@@ -47,7 +47,7 @@ class Runner:
 
     def run(self, plan: Plan, stats: StepStats, watch: Stopwatch) -> list[Result]:
         trees = [Tree(s, rows, min(self.max_depth, s.wanted - 1)) for s, rows in plan.decoding.items()]
-        stats.prompt_rows = sum(chunk.count for chunk in plan.chunks)
+        stats.prompt_rows = sum(chunk.size for chunk in plan.chunks)
         self.controller.draft(trees, stats.prompt_rows)
         watch.lap("draft")
         hidden, states, logits = self.forward(trees, plan.chunks)

@@ -26,7 +26,7 @@ DEFAULT_STEP_ROWS = {"cpu": 384, "cuda": 4096}
 
 class Chunk(NamedTuple):
     sequence: Sequence
-    count: int  # of its pending tokens
+    size: int  # how many of its pending tokens
 
 
 @dataclass

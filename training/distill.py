@@ -34,11 +34,12 @@ def distill(plan: Plan, started: float | None = None) -> None:
     workspace = Workspace(plan.out, started or time.monotonic())
     given = read_conversations(plan.prompts) if plan.prompts else []
     accelerator = start_accelerator(plan)
-    target, recipe = Checkpoint.open(plan.model), plan.recipe
+    target, recipe, threads = Checkpoint.open(plan.model), plan.recipe, torch.get_num_threads()
     jobs = Jobs(given, Tokenizer.load(plan.model, plan.chat_template), recipe, plan.use_answers)
     base = starting_draft(plan, target)
     taps = base.config.taps if base else default_taps(target.architecture.layers)
     shards = Shards(plan.data or workspace.folder / "data")
+    source: dict[str, Any]
     source = {"weights": target_fingerprint(target), "adapter": adapter_of(target), "prompts": jobs.digest}
     source |= {"taps": list(taps), "seed": recipe.seed, "label_tokens": recipe.label_tokens}
     settings = source | asdict(recipe) | {"init": base and weights_digest(base), "lora": plan.lora}
@@ -52,6 +53,7 @@ def distill(plan: Plan, started: float | None = None) -> None:
         if not workspace.record.get("captured"):
             collect(plan, jobs, shards, taps, target.architecture.hidden_size, accelerator, workspace, monitor)
             gc.collect()  # the engine's weights and pages
+            torch.set_num_threads(threads)  # a CPU engine leaves torch with one
             accelerator.free_memory()
             accelerator.wait_for_everyone()
             if accelerator.is_main_process:

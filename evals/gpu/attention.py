@@ -5,7 +5,7 @@ import random
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import FlexKernelOptions, create_block_mask, flex_attention
 
 from draftwood.evals.gpu.clock import kernel_s
 from draftwood.evals.gpu.random_model import Case
@@ -30,10 +30,11 @@ def attention_s(kernels: Kernels, spec: AttentionSpec, case: Case, repeats: int)
     q = noise(sequences, spec.heads, rows, spec.head_dim)
     k, v = noise(2, sequences, spec.kv_heads, context + rows, spec.head_dim)
     padded = F.pad(seen, (0, 128, 0, 128))  # FlexAttention's tiles may ask about places past the end
-    blocks = create_block_mask(lambda _b, _h, i, j: padded[i, j], None, None, *seen.shape, device=device)
+    blocks = create_block_mask(lambda _b, _h, i, j: padded[i, j], None, None, rows, context + rows, device=device)
 
     def flex() -> object:
-        options = {"FORCE_USE_FLEX_ATTENTION": rows > 16}  # its decoding kernel cannot hold a larger tree's group
+        # Its decoding kernel cannot hold a larger tree's group.
+        options: FlexKernelOptions = {"FORCE_USE_FLEX_ATTENTION": rows > 16}
         return flex_attention(q, k, v, block_mask=blocks, enable_gqa=True, kernel_options=options)
 
     return (

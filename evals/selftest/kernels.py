@@ -94,8 +94,8 @@ def attention_error(
     def run(on: Kernels, storage: str) -> Tensor:
         cache, device = on.kv_cache(2, sum(counts), kv_heads, head_dim, storage), on.device
         cache.data.fill_(math.nan if cache.data.is_floating_point() else -1)
-        norms = {"q_norm": moved(q_norm, device), "k_norm": moved(k_norm, device)}
-        attend = cache.attention(1, replace(spec, rope=spec.rope.to(device), **norms))
+        placed = replace(spec, rope=spec.rope.to(device), q_norm=moved(q_norm, device), k_norm=moved(k_norm, device))
+        attend = cache.attention(1, placed)
         prompts, tree, token = ((x.to(device), Batch.of(rows, device)) for x, rows in zip(inputs, passes, strict=True))
         results = [attend(*prompts), attend(*tree)]
         cache.move(sources, targets)

@@ -48,7 +48,7 @@ class ChatFormat(OpenAIFormat[ChatBody]):
         return frames
 
     def whole_choice(self, total: Progress) -> Json:
-        message = {"role": "assistant", "content": None, "refusal": None} | as_openai(self._parse(total))
+        message: Json = {"role": "assistant", "content": None, "refusal": None} | as_openai(self._parse(total))
         for call in message.get("tool_calls") or ():
             del call["index"]
         if "tool_calls" not in message:

@@ -25,10 +25,8 @@ def graph_runner(config: EngineConfig, model: Model, drafters: Sequence[Drafter]
     rows = row_bucket((config.max_step_rows or DEFAULT_STEP_ROWS[device.type]) + tree_rows)
     stage, followers = Stage(device, seats, rows, max_len), Followers(drafters)
     drafter = next((drafter for drafter in drafters if isinstance(drafter, DeviceDrafter)), None)
-    passes, taps = (
-        Passes(model, stage, drafter and Growth(drafter, stage, config.tree_width)),
-        frozenset(followers.taps),
-    )
+    passes = Passes(model, stage, Growth(drafter, stage, config.tree_width) if drafter else None)
+    taps = frozenset(followers.taps)
 
     def run(rows: int, keys: int) -> None:
         shape = stage_rehearsal(passes, [chain(passes, keys, rows, max_len)], 1)

@@ -1,12 +1,14 @@
 """Named arrays in one block of memory, so that all of them cross to or from the device in one copy."""
 
 import math
+from collections.abc import Mapping
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+Shapes = Mapping[str, tuple[int, ...]]
 ALIGNMENT = 16  # Triton compiles a kernel again for a pointer that is less aligned
 
 
@@ -16,7 +18,7 @@ def download(tensor: Tensor) -> Tensor:
 
 
 class Board:
-    def __init__(self, device: torch.device, ints: dict[str, tuple[int, ...]], floats: dict[str, tuple[int, ...]]):
+    def __init__(self, device: torch.device, ints: Shapes, floats: Shapes) -> None:
         self.places, size = {}, 0
         for shapes, dtype in ((ints, np.dtype(np.int64)), (floats, np.dtype(np.float32))):
             for name, shape in shapes.items():

@@ -43,7 +43,7 @@ class Flight:
     @property
     def sequences(self) -> list[Sequence]:
         """By seat."""
-        return [part.sequence for part in (*self.chunks, *self.offered)]
+        return [chunk.sequence for chunk in self.chunks] + [tree.sequence for tree in self.offered]
 
     def rows(self, seat: int) -> range:
         return range(*self.staged.row_starts[seat : seat + 2].tolist())

@@ -27,7 +27,7 @@ class GraphRunner(Runner):
         self.lesson: tuple[Flight, list[list[int]]] | None = None  # the last step, and the tokens that its trees gained
 
     def run(self, plan: Plan, stats: StepStats, watch: Stopwatch) -> list[Result]:
-        stats.prompt_rows = sum(chunk.count for chunk in plan.chunks)
+        stats.prompt_rows = sum(chunk.size for chunk in plan.chunks)
         flight = self.board(plan, stats.prompt_rows)
         watch.lap("draft")
         began = Mark(self.kernels.device)
@@ -60,7 +60,7 @@ class GraphRunner(Runner):
         price, base_rows = controller.price(trees) if trees else 0.0, prompt_rows + len(trees)
         budget = controller.choose_rows(trees, depths, base_rows, price)
 
-        ends = accumulate(chunk.count for chunk in chunks)
+        ends = accumulate(chunk.size for chunk in chunks)
         draw_rows = [end - 1 for end, (sequence, count) in zip(ends, chunks, strict=True) if count == sequence.pending]
         draw_rows += range(prompt_rows, base_rows + budget)
         shape = Shape(seat_bucket(len(chunks) + len(trees)), row_bucket(base_rows + budget), row_bucket(len(draw_rows)))
@@ -166,7 +166,7 @@ class GraphRunner(Runner):
         sequence = chunk.sequence
         if sequence.scores_prompt:
             self.score_prompt(sequence, self.passes.hidden[rows.start : rows.stop])
-        if chunk.count < sequence.pending:
+        if chunk.size < sequence.pending:
             return None
         output = self.first_output(sequence)
         if not output.finish:

@@ -68,7 +68,7 @@ class Stage(Board):
 
     def batch(self, seats: int, rows: int) -> Batch:
         on = self.device
-        columns = (column[:rows] for column in (on.trunks, on.branches, on.positions, on.slots))
+        columns = on.trunks[:rows], on.branches[:rows], on.positions[:rows], on.slots[:rows]
         return Batch(*columns, on.row_starts[: seats + 1], self.pages[:seats], rows, self.most_keys)
 
     def fill_rows(self, sequences: Sequence[Rows], draw_rows: Sequence[int], shape: Shape) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from draftwood.drafts.checkpoint import load_head
 from draftwood.drafts.head import HeadDrafter
+from draftwood.drafts.scratch import CONSIDERED
 from draftwood.drafts.shipped import shipped_draft
 from draftwood.drafts.vocabulary import FREQUENT_ROWS, RECENT_ROWS, Vocabulary
 from draftwood.spec.config import DEFAULT_MODEL
@@ -84,8 +85,9 @@ def test_a_model_that_drafts_for_itself_is_always_right_through_prefix_hits(tiny
 
 def test_a_drafter_uses_the_targets_noise_when_sampling(tiny_llama):
     engine = make_engine(tiny_llama, draft=tiny_llama, lookup=False, tree_rows=2)
-    request = Request(id="a", prompt=[3], max_tokens=200, ignore_eos=True, sampling=Sampling(temperature=0.6))
-    assert tokens_per_step(drive(engine, [request])[1]) > 1.7
+    sampling = Sampling(temperature=1.0, top_k=CONSIDERED)
+    request = Request(id="a", prompt=[3], max_tokens=200, ignore_eos=True, sampling=sampling)
+    assert tokens_per_step(drive(engine, [request])[1]) > 1.8
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(tmp_path):

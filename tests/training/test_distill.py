@@ -90,9 +90,14 @@ def test_the_minutes_end_a_run_whose_prompts_the_target_writes_without_end(targe
     assert load_head(tmp_path).card["data"]["prompts"] == "written by the target"
 
 
-def test_continuing_a_draft_never_lowers_its_acceptance(target, prompts, draft, tmp_path):
+def test_continuing_a_draft_never_lowers_its_acceptance(target, prompts, draft, tmp_path, monkeypatch):
+    def ruin(optimizer):
+        for weight in optimizer.param_groups[0]["params"]:
+            weight.data.zero_()
+
+    monkeypatch.setattr("draftwood.training.optimizer.MatrixOptimizer.step", ruin)
     flags = "--prompts", prompts, "--init", draft, "--data", draft.parent / "data"
-    assert main(command(target, tmp_path, *flags, changes=["init_learning_rate=5", "epochs=0.5"])) == 0
+    assert main(command(target, tmp_path, *flags, changes=["epochs=0.5"])) == 0
     before, after = load_head(draft), load_head(tmp_path)
     torch.testing.assert_close(after.weights, before.weights, rtol=0.02, atol=0.02)
     assert [card["run"] for card in after.card["lineage"]] == [before.card["run"]]
