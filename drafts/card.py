@@ -23,7 +23,7 @@ def fingerprint(embedding: Tensor) -> str:
     Only signs are hashed, so a copy in another precision keeps its fingerprint. Training flips a few of them.
     """
     rows = embedding[:: max(1, len(embedding) // 1024)]
-    return hashlib.sha256(np.packbits(rows.float().signbit().cpu().numpy())).hexdigest()[:16]
+    return hashlib.sha256(np.packbits(rows.float().signbit().cpu().numpy()).tobytes()).hexdigest()[:16]
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -103,7 +103,7 @@ class GraphRunner(Runner):
             logits = penalized(self.passes.card, own, samplers, self.stage)
         for seat, sequence in enumerate(flight.sequences):
             is_tree = seat >= len(flight.chunks)
-            if (grammar := sequence.sampler.grammar) and (is_tree or flight.chunks[seat].count == sequence.pending):
+            if (grammar := sequence.sampler.grammar) and (is_tree or flight.chunks[seat].size == sequence.pending):
                 tree = flight.verified(seat) if is_tree else Tree(sequence)
                 first = flight.rows(seat).stop - len(tree.nodes)
                 failures = constrain(logits, flight.logits_index(first), tree, grammar)
