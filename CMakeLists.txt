@@ -25,7 +25,7 @@ endfunction()
 
 add_kernels(_portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(AVX2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mlzcnt)
+  set(AVX2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mlzcnt -mprfchw)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_kernels(_avx2 ${AVX2})
   add_kernels(_avx512 ${AVX512})

@@ -8,7 +8,7 @@ namespace ISA {
 
 class Linear {
     static constexpr int GROUP_ROWS = 192;  // their sums stay in L1, and their inputs in L2
-    static constexpr int AHEAD_BYTES = 1024;
+    static constexpr int AHEAD_BYTES = 1024, AHEAD_ROWS = 12;
 
     Format format;
     int outputs, inputs;
@@ -68,6 +68,7 @@ class Linear {
             int panel = task % panels, first = task / panels * group_rows, count = std::min(group_rows, rows - first);
             alignas(64) Strip sums[GROUP_ROWS];
             std::memset(sums, 0, count * sizeof(Strip));
+            prefetch_finish(panel, count, out + int64_t(first) * outputs);
             multiply(pieces<W>(panel), ready.from(0, first), count, sums);
             finish(sums, panel, count, out + int64_t(first) * outputs, add);
         });
@@ -120,6 +121,15 @@ class Linear {
         }
     }
 
+    // The weights that stream by have evicted these since the last pass, and another core may hold the outputs.
+    INLINE void prefetch_finish(int panel, int rows, float* out) const {
+        for (int column = 0; column < PANEL; column += 16) {
+            __builtin_prefetch(&scales[panel * PANEL + column]), __builtin_prefetch(&biases[panel * PANEL + column]);
+            for (int row = 0; column < panel_outputs && row < std::min(rows, AHEAD_ROWS); row++)
+                __builtin_prefetch(out + int64_t(row) * outputs + panel * panel_outputs + column, 1);
+        }
+    }
+
     void finish(const Strip* sums, int panel, int rows, float* out, bool add) const {
         const float *scale = &scales[panel * PANEL], *bias = &biases[panel * PANEL];
         for (int row = 0; row < rows; row++)
@@ -128,6 +138,7 @@ class Linear {
                 Floats y = gated ? silu(result(column)) * result(column + panel_outputs) : result(column);
                 int output = panel * panel_outputs + column;
                 float* to = out + int64_t(row) * outputs + output;
+                if (row + AHEAD_ROWS < rows) __builtin_prefetch(to + int64_t(AHEAD_ROWS) * outputs, 1);
                 store_some(to, add ? y + load_some(to, outputs - output) : y, outputs - output);
             }
     }

@@ -94,7 +94,7 @@ INLINE float short_step(const float* run, float step, float length) {
         Floats v = load(run + i) * (1 / step);
         squares = fma(v, v, squares);
     }
-    return step * std::max(1.0f, std::sqrt(max_lanes(sum_by_pairs(squares))) / length);
+    return step * std::max(1.0f, std::sqrt(max_lanes(sum_by_pairs(squares))) * (1 / length));
 }
 
 // One block of one row, ready for `dot`. No scale spans two rows, so a row's result never depends on its batch.

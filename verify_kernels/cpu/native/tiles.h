@@ -13,7 +13,7 @@ constexpr int TILE_WIDTH = TILE_VECTORS * LANES;
 template <int MaxRows, class Tile>
 INLINE void each_tile(int rows, Tile tile) {
     for (int row = 0, left = ceil_div(rows, MaxRows); left; left--) {
-        int height = ceil_div(rows - row, left);
+        int height = left == 1 ? rows - row : (rows - row + left - 1) / left;
         [&]<int... H>(std::integer_sequence<int, H...>) __attribute__((always_inline)) {
             (void)((height == H + 1 && (tile(std::integral_constant<int, H + 1>{}, row), true)) || ...);
         }(std::make_integer_sequence<int, MaxRows>{});
@@ -41,7 +41,7 @@ struct Prefetch {
     int stride;
 
     Prefetch(const void* at, int64_t near, int64_t far, int bytes, int calls)
-        : at(static_cast<const char*>(at)), near(near), far(far), stride(ceil_div(bytes, calls)) {}
+        : at(static_cast<const char*>(at)), near(near), far(far), stride((bytes + calls - 1) / calls) {}
 
     INLINE void next() {
         UNROLL for (int s = 0; s < STREAMS; s++) __builtin_prefetch(at + s % 2 * near + s / 2 * far, 0, 3);
