@@ -12,7 +12,7 @@ from torch import Tensor
 
 from draftwood.drafts.checkpoint import HeadCheckpoint
 from draftwood.drafts.scratch import Scratch, considered, make_offers
-from draftwood.drafts.vocabulary import OwnVocabulary, Vocabulary
+from draftwood.drafts.vocabulary import OwnVocabulary, Vocabulary, frequent_rows
 from draftwood.spec.drafter import Commit, Offer
 from draftwood.spec.model import Model
 from draftwood.spec.rope import Rope
@@ -59,7 +59,9 @@ class Head:
             )
         else:
             rows = target.embedding if target.architecture.tied else target.checkpoint.output_weight()
-            self.vocabulary = Vocabulary(rows, order, self.last_norm, kernels, quantize)
+            self.vocabulary = Vocabulary(
+                rows, order, frequent_rows(target.architecture), self.last_norm, kernels, quantize
+            )
         shape = LlamaConfig(head_dim=config.head_dim, rope_parameters=dict(config.rope_parameters))
         rope = Rope.of(shape, head.name).table(max_len, kernels.device)
         # It never learned distances past its training context, so it looks no further back.

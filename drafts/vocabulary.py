@@ -5,19 +5,27 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from draftwood.spec.architecture import Architecture
 from draftwood.verify_kernels.interface import Kernels, Norm
 
-FREQUENT_ROWS = 4096
-RECENT_ROWS = 1024
+LEAST_FREQUENT, MOST_FREQUENT = 4096, 32768
+
+
+def frequent_rows(target: Architecture) -> int:
+    """A dearer target affords a dearer draft: a power of two, for up to a 32nd of the weights in its layers."""
+    rows = target.layers * (3 * target.intermediate_size + 2 * (target.heads + target.kv_heads) * target.head_dim)
+    return min(max(1 << rows.bit_length() >> 6, LEAST_FREQUENT), MOST_FREQUENT)
 
 
 class Vocabulary:
-    def __init__(self, weight: Tensor, order: list[int], norm: Norm, kernels: Kernels, quantize: str) -> None:
+    def __init__(
+        self, weight: Tensor, order: list[int], frequent: int, norm: Norm, kernels: Kernels, quantize: str
+    ) -> None:
         """`weight` has a row for each of the target's tokens, and `order` lists tokens from the most frequent."""
         self.weight = weight
-        self.tokens = order[: FREQUENT_ROWS + RECENT_ROWS]  # of each row
-        self.frequent = frozenset(self.tokens[:FREQUENT_ROWS])
-        self.recent = OrderedDict((self.tokens[row], row) for row in reversed(range(FREQUENT_ROWS, len(self.tokens))))
+        self.tokens = order[: frequent + frequent // 4]  # of each row
+        self.frequent = frozenset(self.tokens[:frequent])
+        self.recent = OrderedDict((self.tokens[row], row) for row in reversed(range(frequent, len(self.tokens))))
         self.linear = kernels.linear(weight[self.tokens], norm=norm, quantize=quantize, wide=True)
 
     def include(self, tokens: Iterable[int]) -> dict[int, int]:

@@ -11,7 +11,7 @@ from draftwood.drafts.checkpoint import load_head
 from draftwood.drafts.head import HeadDrafter
 from draftwood.drafts.scratch import CONSIDERED
 from draftwood.drafts.shipped import shipped_draft
-from draftwood.drafts.vocabulary import FREQUENT_ROWS, RECENT_ROWS, Vocabulary
+from draftwood.drafts.vocabulary import Vocabulary, frequent_rows
 from draftwood.spec.config import DEFAULT_MODEL
 from draftwood.spec.errors import UserError
 from draftwood.spec.request import Request, Sampling
@@ -97,7 +97,13 @@ def test_a_draft_model_with_another_tokenizer_is_refused(tmp_path):
 
 def test_the_vocabulary_scores_the_latest_rare_tokens():
     weight, norm, x = torch.randn(9000, 8), Norm(torch.ones(8), 0.0), torch.ones(1, 8)
-    vocabulary = Vocabulary(weight, list(range(9000)), norm, ReferenceKernels(), "none")
+    vocabulary = Vocabulary(weight, list(range(9000)), 4096, norm, ReferenceKernels(), "none")
     vocabulary.include([*range(6000, 9000), 7])
-    assert set(vocabulary.tokens) == {*range(FREQUENT_ROWS), *range(9000 - RECENT_ROWS, 9000)}
+    assert set(vocabulary.tokens) == {*range(4096), *range(9000 - 1024, 9000)}
     torch.testing.assert_close(vocabulary.linear(x), x @ weight[vocabulary.tokens].T)
+
+
+def test_a_larger_target_gets_a_larger_vocabulary(engine):
+    shape = engine.model.architecture
+    larger = replace(shape, intermediate_size=14336, heads=32, kv_heads=8, head_dim=128)
+    assert [frequent_rows(s) for s in (replace(shape, intermediate_size=64), shape, larger)] == [4096, 8192, 32768]

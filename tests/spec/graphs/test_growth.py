@@ -75,8 +75,7 @@ def test_the_rows_go_to_the_likeliest_nodes_of_the_whole_batch(padded, monkeypat
 
 
 def test_the_heads_vocabulary_follows_the_text_on_the_device_too(padded, head, monkeypatch):
-    monkeypatch.setattr(vocabulary, "FREQUENT_ROWS", 12)
-    monkeypatch.setattr(vocabulary, "RECENT_ROWS", 8)
+    monkeypatch.setattr(vocabulary, "MOST_FREQUENT", 28)
     engine = padded(draft=head, lookup=False, tree_rows=2)
     output, drafter = answer(engine, Request(id="a", prompt=[200, 201], max_tokens=3)), engine.runner.growth.drafter
     assert drafter.tokens.tolist() == drafter.vocabulary.tokens

@@ -29,7 +29,7 @@ struct Attention {
     void run(const float* x, const Batch& batch, float* out) const {
         int dim = cache.head_dim, query_width = out ? heads * dim : 0, kv_heads = cache.kv_heads;
         Strided<const float> input{x, query_width + 2 * kv_heads * dim};
-        std::vector<Share> shares = out ? split(batch) : std::vector<Share>{};
+        std::vector<Share> shares = out ? even_out(split(batch)) : std::vector<Share>{};
         int runs = ceil_div(batch.rows(), PAGE_TOKENS);
         cache.with_type([&]<class T>(T*) {
             auto store_run = [&](int task) {
@@ -38,29 +38,43 @@ struct Attention {
                     store_row<T>(input[row] + query_width, batch, row, task / runs);
             };
             in_parallel(kv_heads * runs, store_run);
-            in_parallel(kv_heads * shares.size(), [&](int task) {
-                attend<T>(input, batch, shares[task % shares.size()], task / shares.size(), {out, query_width});
+            in_parallel(shares.size(), [&](int task) {
+                if (shares[task].first < shares[task].end) attend<T>(input, batch, shares[task], {out, query_width});
             });
         });
     }
 
   private:
-    struct Share {  // rows of one sequence, which read each key once between them
-        int sequence, first, end;
+    struct Share {  // rows of one sequence, which read each key of one head once between them
+        int sequence, kv_head, first, end;
+
+        void cut(int parts, std::vector<Share>& into) const {
+            for (int p = 0, rows = end - first; p < parts; p++)
+                into.push_back({sequence, kv_head, first + rows * p / parts, first + rows * (p + 1) / parts});
+        }
     };
 
     std::vector<Share> split(const Batch& batch) const {
         std::vector<Share> shares;
-        int group = heads / cache.kv_heads;
-        for (int s = 0; s < batch.sequences; s++) {
-            int first = batch.row_starts[s], rows = batch.row_starts[s + 1] - first;
-            if (!rows) continue;
-            // Scores must stay in L2, and a lone tree is cut in two so that the threads come out even.
-            int queries = batch.key_end(first + rows - 1) > 3000 || batch.rows() * group <= 48 ? 24 : 48;
-            int parts = ceil_div(rows, std::max(1, queries / group));
-            for (int p = 0; p < parts; p++) shares.push_back({s, first + rows * p / parts, first + rows * (p + 1) / parts});
-        }
+        for (int kv_head = 0, group = heads / cache.kv_heads; kv_head < cache.kv_heads; kv_head++)
+            for (int s = 0; s < batch.sequences; s++) {
+                int first = batch.row_starts[s], end = batch.row_starts[s + 1];
+                if (first == end) continue;
+                int queries = batch.key_end(end - 1) > 3000 ? 24 : 48;  // their scores must stay in L2
+                Share{s, kv_head, first, end}.cut(ceil_div(end - first, std::max(1, queries / group)), shares);
+            }
         return shares;
+    }
+
+    // A lone tree has too few shares for the threads to come out even, so those left over are cut up, and all are dealt
+    // into the threads' runs. Some may then be empty.
+    static std::vector<Share> even_out(std::vector<Share> shares) {
+        int threads = Team::get().threads(), rounds = ceil_div(shares.size(), threads), over = shares.size() % threads;
+        if (!over || rounds > 8) return shares;
+        std::vector<Share> cut(shares.begin(), shares.end() - over), dealt(rounds * threads);
+        for (auto share = shares.end() - over; share != shares.end(); share++) share->cut(threads / over, cut);
+        for (size_t i = 0; i < cut.size(); i++) dealt[i % threads * rounds + i / threads] = cut[i];
+        return dealt;
     }
 
     template <class T>
@@ -88,7 +102,8 @@ struct Attention {
     }
 
     template <class T>
-    void attend(Strided<const float> input, const Batch& batch, Share share, int kv_head, Strided<float> out) const {
+    void attend(Strided<const float> input, const Batch& batch, Share share, Strided<float> out) const {
+        int kv_head = share.kv_head;
         int dim = cache.head_dim, group = heads / cache.kv_heads, count = (share.end - share.first) * group;
         int first = INT32_MAX, end = 0;
         for (int row = share.first; row < share.end; row++)

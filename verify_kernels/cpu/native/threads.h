@@ -19,7 +19,7 @@ namespace ISA {
 // Results never depend on who did a task.
 class Team {
     static constexpr int MAX_THREADS = 256;
-    static constexpr auto AWAKE = std::chrono::milliseconds(3);  // after a job; this spans the Python between two steps
+    static constexpr auto AWAKE = std::chrono::microseconds(200);  // after a job; then the front end may have the core
 
     struct alignas(8) Range {
         int next, end;
@@ -41,6 +41,8 @@ class Team {
         static Team& team = *new Team();  // never destroyed, since its threads last as long as the process
         return team;
     }
+
+    int threads() const { return size; }
 
     void resize(int threads) {
         std::lock_guard lock(one_job);
