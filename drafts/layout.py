@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from draftwood.drafts.card import Card
+from draftwood.spec.architecture import Architecture
 from draftwood.spec.errors import UserError
 
 
@@ -74,3 +75,20 @@ class HeadCheckpoint:
 def default_taps(layers: int) -> tuple[int, ...]:
     """EAGLE-3's low, middle and high layers. A model too shallow for those gives its first, middle and last."""
     return (2, layers // 2, layers - 3) if layers > 6 else (0, layers // 2, layers - 1)
+
+
+def new_config(shape: Architecture, rope_theta: float, max_positions: int) -> HeadConfig:
+    """One layer in the target's own shape, so that its keys fit the target's pages."""
+    return HeadConfig(
+        hidden_size=shape.hidden_size,
+        target_hidden_size=shape.hidden_size,
+        intermediate_size=shape.intermediate_size,
+        heads=shape.heads,
+        kv_heads=shape.kv_heads,
+        head_dim=shape.head_dim,
+        eps=shape.eps,
+        vocab_size=shape.vocab_size,
+        taps=default_taps(shape.layers),
+        rope_parameters={"rope_type": "default", "rope_theta": float(rope_theta)},
+        max_positions=max_positions,
+    )

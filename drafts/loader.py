@@ -53,14 +53,19 @@ def attach_drafters(config: EngineConfig, target: Model) -> Engine:
         model = Model(small, target.kernels, max_len, quantize)
         drafter = ModelDrafter(model, target.architecture.vocab_size, config.tree_width)
         words = f"the model {source}"
-    guesser: Drafter = drafter
-    if uses_graphs(config, target):
-        from draftwood.drafts.on_device import on_device  # needs Triton
-
-        guesser = on_device(drafter, target)
+    guesser = placed(drafter, config, target)
     if not config.lookup:
         return assemble(config, target, [guesser], words, [drafter.model])
     return assemble(config, target, [*copiers, guesser], f"{words}, with lookup", [drafter.model])
+
+
+def placed(drafter: HeadDrafter | ModelDrafter, config: EngineConfig, target: Model) -> Drafter:
+    """The drafter itself, or its form for the device where steps replay graphs."""
+    if not uses_graphs(config, target):
+        return drafter
+    from draftwood.drafts.on_device import on_device  # needs Triton
+
+    return on_device(drafter, target)
 
 
 def draft_precision(config: EngineConfig, kernels: Kernels) -> str:

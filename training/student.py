@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from draftwood.drafts.card import EMBEDDING, Card, write_card
 from draftwood.drafts.checkpoint import SHIPPED, VOCABULARY_FILE, check_shapes, load_head, save_head, weights_digest
-from draftwood.drafts.layout import HeadCheckpoint, HeadConfig, default_taps
+from draftwood.drafts.layout import HeadCheckpoint, new_config
 from draftwood.drafts.shipped import shipped_draft
 from draftwood.drafts.weights_file import write_tensors
 from draftwood.spec.checkpoint import Checkpoint
@@ -57,7 +57,8 @@ class Student:
             self.frequent = by_frequency(counts, base.vocabulary, float(known))
             self.head = base if "lm_head" in own else replace(base, vocabulary=self.frequent)
         else:
-            config, norm = new_config(target, plan), target.tensor("model.norm.weight")
+            config = new_config(target.architecture, recipe.rope_theta, recipe.max_positions)
+            norm = target.tensor("model.norm.weight")
             self.frequent = by_frequency(counts, torch.arange(len(counts)), 1000)
             if recipe.structured_start:
                 weights = structured_weights(config, sample, norm, embedding, output)
@@ -103,24 +104,6 @@ def reference_to(draft: HeadCheckpoint) -> str:
     if not path.is_dir():
         return draft.name
     return f"shipped:{path.name}" if path.resolve().parent == SHIPPED.resolve() else str(path.resolve())
-
-
-def new_config(target: Checkpoint, plan: Plan) -> HeadConfig:
-    """One layer in the target's own shape, so that its keys fit the target's pages."""
-    shape = target.architecture
-    return HeadConfig(
-        hidden_size=shape.hidden_size,
-        target_hidden_size=shape.hidden_size,
-        intermediate_size=shape.intermediate_size,
-        heads=shape.heads,
-        kv_heads=shape.kv_heads,
-        head_dim=shape.head_dim,
-        eps=shape.eps,
-        vocab_size=shape.vocab_size,
-        taps=default_taps(shape.layers),
-        rope_parameters={"rope_type": "default", "rope_theta": float(plan.recipe.rope_theta)},
-        max_positions=plan.recipe.max_positions,
-    )
 
 
 def by_frequency(counts: Tensor, earlier: Tensor, earlier_tokens: float) -> Tensor:

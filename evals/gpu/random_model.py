@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from draftwood.drafts.head import HeadDrafter
-from draftwood.drafts.layout import HeadCheckpoint, HeadConfig, default_taps
+from draftwood.drafts.layout import HeadCheckpoint, new_config
+from draftwood.drafts.loader import placed
 from draftwood.drafts.lookup import Lookup
 from draftwood.drafts.small_model import ModelDrafter
 from draftwood.evals.selftest.kernels import random_tree
 from draftwood.spec.architecture import Architecture
-from draftwood.spec.assembly import assemble, uses_graphs
+from draftwood.spec.assembly import assemble
 from draftwood.spec.checkpoint import Checkpoint
 from draftwood.spec.config import EngineConfig
-from draftwood.spec.drafter import Drafter
 from draftwood.spec.engine import Engine
 from draftwood.spec.model import Model
 from draftwood.spec.pages import pages_for
@@ -100,27 +100,10 @@ class RandomCheckpoint(Checkpoint):
 
 def random_head(target: Checkpoint, device: torch.device | str = "cpu") -> HeadCheckpoint:
     arch = target.architecture
-    config = HeadConfig(
-        hidden_size=arch.hidden_size,
-        target_hidden_size=arch.hidden_size,
-        intermediate_size=arch.intermediate_size,
-        heads=arch.heads,
-        kv_heads=arch.kv_heads,
-        head_dim=arch.head_dim,
-        eps=arch.eps,
-        vocab_size=arch.vocab_size,
-        taps=default_taps(arch.layers),
-        rope_parameters={"rope_type": "default", "rope_theta": 1e4},
-        max_positions=2048,
-    )
+    config = new_config(arch, rope_theta=1e4, max_positions=2048)
     weights = {name: random_weight(name, shape, torch.device(device)) for name, shape in config.shapes().items()}
     return HeadCheckpoint(name="random", config=config, weights=weights, vocabulary=torch.arange(arch.vocab_size))
 
 
 def drafting_engine(config: EngineConfig, model: Model, drafter: HeadDrafter | ModelDrafter) -> Engine:
-    guesser: Drafter = drafter
-    if uses_graphs(config, model):
-        from draftwood.drafts.on_device import on_device  # needs Triton
-
-        guesser = on_device(drafter, model)
-    return assemble(config, model, [Lookup(), guesser], "random", [drafter.model])
+    return assemble(config, model, [Lookup(), placed(drafter, config, model)], "random", [drafter.model])
