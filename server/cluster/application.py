@@ -7,6 +7,7 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
+from draftwood.server.cluster.mailbox import Address
 from draftwood.server.cluster.replica import Replica
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.spec.config import EngineConfig
@@ -18,7 +19,7 @@ DOWNSCALE_S = 300
 
 
 def deploy(
-    cluster: ClusterConfig, engine: EngineConfig, resources: dict[str, int], name: str, mailbox: Any
+    cluster: ClusterConfig, engine: EngineConfig, resources: dict[str, int], name: str, mailbox: Address
 ) -> DeploymentHandle:
     """Returns at once, with the handle of the decode pool."""
     pool = serve.deployment(

@@ -2,16 +2,14 @@
 
 import asyncio
 import logging
-import pickle
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import ray
 from ray import serve
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from draftwood.server.backend import Deliver
 from draftwood.server.cluster.application import deploy
@@ -34,9 +32,8 @@ class Cluster:
     """A `Backend`."""
 
     def __init__(self, cluster: ClusterConfig, engine: EngineConfig, resources: dict[str, int], name: str) -> None:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
-        self._mailbox: Any = ray.remote(Mailbox).options(num_cpus=0, scheduling_strategy=here).remote()
-        self._handle = deploy(cluster, engine, resources, name, self._mailbox)
+        self._mailbox = Mailbox(ray.util.get_node_ip_address())
+        self._handle = deploy(cluster, engine, resources, name, self._mailbox.address)
         self._name, self._shared = name, cluster.ray_address is not None
         self._fleet = Fleet()
         self._info: ModelInfo | None = None  # once every replica has first come up
@@ -47,15 +44,11 @@ class Cluster:
     async def run(self, on_ready: Callable[[ModelInfo], None], on_step: Callable[[StepStats], None]) -> NoReturn:
         self._on_ready, self._on_step = on_ready, on_step
         try:
-            while True:
-                for letter in await self._mailbox.take.remote():
-                    self._read(pickle.loads(letter))
-                if self._fleet.forget_silent(time.monotonic()):
-                    self._report(StepStats())
-                if self._info is None and await self._deployed() and self._fleet.engines:
-                    self._info = self._fleet.info()
-                    on_ready(self._info)
-                self.ready = bool(self._info and self._fleet.engines)
+            async with self._mailbox.open() as letters:
+                while True:
+                    for letter in await letters.take():
+                        self._read(letter)
+                    await self._take_stock()
         except RayError as error:
             raise UserError(f"lost the Ray cluster: {type(error).__name__}") from None
         finally:
@@ -95,6 +88,16 @@ class Cluster:
             await asyncio.sleep(0.05 * 2**entry.strikes)
         self._close(entry.request.id)
         entry.deliver(ApiError(503, "Every replica that took this request was lost.", code="replicas_lost"))
+
+    async def _take_stock(self) -> None:
+        if self._fleet.forget_silent(time.monotonic()):
+            self._report(StepStats())
+        if self._info is None and await self._deployed() and self._fleet.engines:
+            self._info = self._fleet.info()
+            self._on_ready(self._info)
+        self.ready = bool(self._info and self._fleet.engines)
+        if self._info and not self._fleet.members:
+            await asyncio.to_thread(serve.status)  # raises if Ray itself has gone
 
     async def _deployed(self) -> bool:
         application = (await asyncio.to_thread(serve.status)).applications[self._name]

@@ -16,6 +16,10 @@ LOCAL_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: listen on loopback, and look for no route outwards
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_worker_niceness": "0",
+    # Ray's bookkeeping shares the replicas' cores, and nothing here reads its task events or its metrics.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve warns about its own use of Ray
 }
 

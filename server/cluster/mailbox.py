@@ -1,20 +1,27 @@
 """The way back from replicas to the front end.
 
 Each request is one call through Serve, which so knows every queue and every death. Tokens do not return through those
-calls, as Ray spends about as long on a small message as on a large one. A replica posts one letter for a whole step.
+calls, as a message through Ray costs milliseconds. A replica posts one letter for a whole step, on a socket of its own.
 """
 
 import asyncio
-from contextlib import suppress
+import pickle
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Generic, NamedTuple, TypeVar
 
+from draftwood.server.wire import LENGTH, pack
 from draftwood.spec.errors import UserError
 from draftwood.spec.report import Output, StepStats
 from draftwood.spec.request import ModelInfo
 
 T = TypeVar("T")
 
-HEARTBEAT_S = 1.0  # neither side is silent for longer
+HEARTBEAT_S = 1.0  # a replica is never silent for longer
+GREETING_S = 10.0  # for a caller to give the key
+RECEIPT = b"."
 
 # An attempt's id with its news, a step's figures, a newly started engine, or why none could start.
 Item = tuple[str, Output | Exception] | StepStats | ModelInfo | UserError
@@ -48,14 +55,58 @@ class Tray(Generic[T]):
         return things
 
 
+class Address(NamedTuple):
+    host: str
+    port: int
+    key: bytes  # replicas get it through Ray, and nothing is unpickled from a caller without it
+
+
 class Mailbox:
-    """A Ray actor. Letters stay pickled here."""
+    """The front end's side."""
 
-    def __init__(self) -> None:
-        self._letters = Tray[bytes]()
+    def __init__(self, host: str) -> None:
+        self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self.address = Address(host, self._socket.getsockname()[1], secrets.token_bytes(32))
+        self._letters = Tray[Letter]()
+        self._callers: set[asyncio.StreamWriter] = set()
 
-    async def post(self, letter: bytes) -> None:
-        self._letters.put(letter)
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Tray[Letter]]:
+        server = await asyncio.start_server(self._receive, sock=self._socket)
+        try:
+            yield self._letters
+        finally:
+            server.close()
+            for caller in self._callers:
+                caller.close()
 
-    async def take(self) -> list[bytes]:
-        return await self._letters.take()
+    async def _receive(self, reader: asyncio.StreamReader, caller: asyncio.StreamWriter) -> None:
+        self._callers.add(caller)
+        try:
+            with suppress(OSError, EOFError):
+                key = await asyncio.wait_for(reader.readexactly(len(self.address.key)), GREETING_S)
+                while secrets.compare_digest(key, self.address.key):
+                    [size] = LENGTH.unpack(await reader.readexactly(LENGTH.size))
+                    self._letters.put(pickle.loads(await reader.readexactly(size)))
+                    caller.write(RECEIPT)
+        finally:
+            self._callers.remove(caller)
+            caller.close()
+
+
+class Sender:
+    """A replica's side."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    @classmethod
+    async def connect(cls, address: Address) -> "Sender":
+        reader, writer = await asyncio.open_connection(address.host, address.port)
+        writer.write(address.key)
+        return cls(reader, writer)
+
+    async def post(self, letter: Letter) -> None:
+        """Returns once the front end has it."""
+        self._writer.write(pack(letter))
+        await self._reader.readexactly(len(RECEIPT))

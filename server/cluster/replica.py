@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import pickle
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,7 @@ from typing import Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from draftwood.server.cluster.mailbox import Item, Letter, Tray
+from draftwood.server.cluster.mailbox import Address, Item, Letter, Sender, Tray
 from draftwood.server.cluster.placement import Prefixes, block_names
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.server.supervisor import Supervisor
@@ -46,12 +45,18 @@ def stay_on_loopback() -> None:
 
 class Replica:
     async def __init__(  # type: ignore[misc]
-        self, cluster: ClusterConfig, engine: EngineConfig, mailbox: Any, decodes: bool, pool: DeploymentHandle | None
+        self,
+        cluster: ClusterConfig,
+        engine: EngineConfig,
+        mailbox: Address,
+        decodes: bool,
+        pool: DeploymentHandle | None,
     ) -> None:
         """Serve routes nothing here until this returns. `pool` is the prefill pool, for a replica that uses one."""
         if not cluster.ray_address:
             stay_on_loopback()
-        self._cluster, self._mailbox, self._decodes, self._pool = cluster, mailbox, decodes, pool
+        self._cluster, self._decodes, self._pool = cluster, decodes, pool
+        self._sender = await Sender.connect(mailbox)
         self._engine = Supervisor(partial(load_courier if cluster.prefill_replicas else load_engine, engine))
         self._outbox = Tray[Item]()
         self._posted = asyncio.Event()  # set once what is in the outbox now has reached the mailbox
@@ -134,8 +139,7 @@ class Replica:
         while True:
             items = await self._outbox.take()
             posted, self._posted = self._posted, asyncio.Event()
-            letter = Letter(name, self._decodes, self._info if self._engine.ready else None, items)
-            await self._mailbox.post.remote(pickle.dumps(letter, pickle.HIGHEST_PROTOCOL))
+            await self._sender.post(Letter(name, self._decodes, self._info if self._engine.ready else None, items))
             posted.set()
 
 
