@@ -14,12 +14,12 @@ from draftwood.drafts.checkpoint import HeadCheckpoint
 from draftwood.drafts.scratch import Scratch, considered, make_offers
 from draftwood.drafts.vocabulary import OwnVocabulary, Vocabulary, frequent_rows
 from draftwood.spec.drafter import Commit, Offer
-from draftwood.spec.model import Model
+from draftwood.spec.model import Model, Tokens
 from draftwood.spec.rope import Rope
 from draftwood.spec.sequence import Sequence
 from draftwood.spec.tree import Node
 from draftwood.verify_kernels.batch import Batch, Rows
-from draftwood.verify_kernels.interface import AttentionSpec, Block, Norm
+from draftwood.verify_kernels.interface import AttentionSpec, Block, Norm, Pick
 
 MOST_UNWRITTEN_ROWS = 128
 
@@ -74,20 +74,21 @@ class Head:
     def allocate(self, pages: int, kv_dtype: str = "auto") -> None:
         self.cache = self.kernels.kv_cache(1, pages, self.spec.kv_heads, self.spec.head_dim, kv_dtype)
         self.attention = self.cache.attention(0, self.spec)
-        self.block = self.kernels.fuse(Block(self.qkv, self.attention, self.out, self.gate_up, self.down))
+        self.block = self.kernels.fuse([Block(self.qkv, self.attention, self.out, self.gate_up, self.down)])
 
-    def features(self, tapped: Tensor) -> Tensor:
-        """[rows, taps * target hidden] -> [rows, hidden]"""
-        return self.fc(tapped * self.input_scale)
+    def features(self, states: list[Tensor], rows: list[int] | None = None) -> Tensor:
+        """Those rows of the tapped states -> [rows, hidden]"""
+        return self.fc(self.kernels.gather(*(Pick(state, rows) for state in states), scale=self.input_scale))
 
-    def inputs(self, features: Tensor, tokens: Tensor) -> Tensor:
-        embedded = self.kernels.rms_norm(self.embedding.index_select(0, tokens).float(), self.token_norm)
-        return torch.cat([embedded, self.kernels.rms_norm(features, self.feature_norm)], 1)
+    def inputs(self, features: Tensor, tokens: Tokens) -> Tensor:
+        return self.kernels.gather(
+            Pick(self.embedding, tokens, self.token_norm), Pick(features, None, self.feature_norm)
+        )
 
-    def remember(self, features: Tensor, tokens: Tensor, batch: Batch) -> None:
+    def remember(self, features: Tensor, tokens: Tokens, batch: Batch) -> None:
         self.attention.store(self.kv(self.inputs(features, tokens)), batch)
 
-    def __call__(self, features: Tensor, tokens: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, features: Tensor, tokens: Tokens, batch: Batch) -> tuple[Tensor, Tensor]:
         """The next features, and logits over `vocabulary.tokens`. May overwrite `features`."""
         x = self.kernels.rms_norm(features, self.feature_norm).float() if self.config.norm_before_residual else features
         self.block(self.inputs(features, tokens), x, batch)
@@ -100,10 +101,11 @@ class HeadDrafter:
     costly = True
 
     def __init__(self, head: HeadCheckpoint, target: Model, max_len: int, width: int, quantize: str) -> None:
-        self.model, self.indices, self.width = Head(head, target, max_len, quantize), target.indices, width
+        self.model, self.kernels, self.width = Head(head, target, max_len, quantize), target.kernels, width
         self.taps = head.config.taps
         self.positions: dict[Sequence, int] = {}  # of the last token that each has drawn
-        self.latest: dict[Sequence, Tensor] = {}  # the feature of the token before it
+        self.written = torch.empty(0)  # the features of the last write, which covered every decoding sequence
+        self.latest: dict[Sequence, int] = {}  # the row in those of the token before that one
         self.unwritten: list[tuple[list[Commit], list[Tensor]]] = []  # steps, each with its tapped states
         self.unwritten_rows = 0
         self.included: dict[Sequence, int] = {}  # how many of its tokens the vocabulary has seen
@@ -133,15 +135,12 @@ class HeadDrafter:
             offset += states[0].shape[0]
         if not (kept := {sequence: rows for sequence, rows in kept.items() if rows}):
             return
-        tapped = torch.cat([torch.cat(states, 1) for _, states in steps])
-        features = self.model.features(
-            tapped.index_select(0, self.indices([r for k in kept.values() for r in k.values()]))
-        )
-        tokens = self.indices([sequence.tokens[position] for sequence, rows in kept.items() for position in rows])
+        tapped = [torch.cat(tap) if len(tap) > 1 else tap[0] for tap in zip(*(step[1] for step in steps), strict=True)]
+        self.written = self.model.features(tapped, [row for rows in kept.values() for row in rows.values()])
+        self.latest = {s: end - 1 for s, end in zip(kept, accumulate(map(len, kept.values())), strict=True)}
+        tokens = [sequence.tokens[position] for sequence, rows in kept.items() for position in rows]
         chains = [Rows(sequence.pages, list(rows), [1] * len(rows)) for sequence, rows in kept.items()]
-        self.model.remember(features, tokens, Batch.of(chains, features.device))
-        for sequence, end in zip(kept, accumulate(map(len, kept.values())), strict=True):
-            self.latest[sequence] = features[end - 1]
+        self.model.remember(self.written, tokens, Batch.of(chains, self.kernels.device))
 
     def release(self, sequence: Sequence) -> None:
         self.write()  # while its pages are still its own
@@ -155,16 +154,16 @@ class HeadDrafter:
 
     def expand(self, nodes: list[Node]) -> list[list[Offer]]:
         if parents := [self.row_of[node.parent] for node in nodes if node.parent]:
-            features = self.features.index_select(0, self.indices(parents))
+            features = self.kernels.gather(Pick(self.features, parents))
         else:
             self.write()
             sequences = [node.tree.sequence for node in nodes]
-            features = torch.stack([self.latest[sequence] for sequence in sequences])
+            features = self.kernels.gather(Pick(self.written, [self.latest[sequence] for sequence in sequences]))
             self.model.vocabulary.include(t for s in sequences for t in s.tokens[self.included.get(s, 0) :])
             self.included |= {sequence: len(sequence.tokens) for sequence in sequences}
-        batch = Batch.of(self.scratch.place(nodes), features.device)
-        self.features, logits = self.model(features, self.indices([node.token for node in nodes]), batch)
+        batch = Batch.of(self.scratch.place(nodes), self.kernels.device)
+        self.features, logits = self.model(features, [node.token for node in nodes], batch)
         self.row_of = {node: row for row, node in enumerate(nodes)}
-        ranking, tokens = self.model.kernels.rank(logits, considered(nodes)), self.model.vocabulary.tokens
+        ranking, tokens = self.kernels.rank(logits, considered(nodes)), self.model.vocabulary.tokens
         ranking = ranking._replace(tokens=[[tokens[row] for row in rows] for rows in ranking.tokens])
         return make_offers(nodes, ranking)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from draftwood.drafts.head import HeadDrafter
@@ -72,7 +71,7 @@ class DeviceHead(OnDevice):
         self.known.discard(sequence)
 
     def follow(self, step: Verified) -> Tensor:
-        features = self.model.features(torch.cat([step.states[tap] for tap in self.taps], 1))
+        features = self.model.features([step.states[tap] for tap in self.taps])
         following = replace(step.batch, positions=step.batch.positions + 1, slots=step.drawn_slots)
         self.model.remember(features, step.drawn, following)
         return features

@@ -8,6 +8,7 @@ from draftwood.spec.model import Model
 from draftwood.spec.sequence import Sequence
 from draftwood.spec.tree import Node
 from draftwood.verify_kernels.batch import PAGE_TOKENS, Batch, Rows
+from draftwood.verify_kernels.interface import Pick
 
 
 class ModelDrafter:
@@ -63,8 +64,8 @@ class ModelDrafter:
             rows.append(Rows.chain(sequence.pages, owed.start, len(owed) + extra))
             ends.append(len(tokens) - 1)
             self.behind[sequence] = range(owed.stop, owed.stop)
-        return self.forward(tokens, rows).index_select(0, self.model.indices(ends))
+        return self.model.kernels.gather(Pick(self.forward(tokens, rows), ends))
 
     def forward(self, tokens: list[int], rows: list[Rows]) -> Tensor:
-        known = self.model.indices(tokens).clamp_(max=self.vocab_size - 1)
-        return self.model(known, Batch.of(rows, known.device))[0]
+        known = [min(token, self.vocab_size - 1) for token in tokens]
+        return self.model(known, Batch.of(rows, self.model.kernels.device))[0]

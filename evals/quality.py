@@ -52,7 +52,7 @@ def answer_logits(model: Model, prompt: list[int], answer: list[int]) -> Iterato
     for start in range(0, len(tokens), CHUNK_ROWS):
         chunk = tokens[start : start + CHUNK_ROWS]
         batch = Batch.of([Rows.chain(range(pages_for(len(tokens))), start, len(chunk))], model.kernels.device)
-        hidden = model(model.indices(chunk), batch)[0][max(len(prompt) - 1 - start, 0) :]
+        hidden = model(chunk, batch)[0][max(len(prompt) - 1 - start, 0) :]
         if len(hidden):
             yield model.head(hidden)
 

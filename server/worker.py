@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from draftwood.server.wire import Abort, Refusal, Unpacker, pack
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import RequestError, UserError
+from draftwood.verify_kernels.cpu.machine import return_freed_memory
 from draftwood.verify_kernels.errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ def work(channel: Channel) -> None:
         channel.send(UserError(str(error)))
         return
     gc.collect()
+    return_freed_memory()  # loading leaves about 100 MB
     gc.freeze()  # or each full collection would walk torch and transformers, and stall every stream
     channel.send(engine.info)
     while True:

@@ -112,7 +112,7 @@ def make_runner(config: EngineConfig, model: Model, drafters: Sequence[Drafter],
 def time_steps(model: Model, max_len: int) -> StepCosts:
     def run(rows: int, keys: int) -> None:
         batch = Batch.of([Rows.chain(range(pages_for(keys + rows)), keys, rows)], model.kernels.device)
-        model.head(model(model.indices([0] * rows), batch)[0])
+        model.head(model([0] * rows, batch)[0])
         model.kernels.synchronize()
 
     return StepCosts.measure(run, max(max_len, 16))

@@ -8,7 +8,7 @@ import heapq
 import time
 from collections import Counter, defaultdict
 from itertools import groupby
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 from draftwood.spec.calibration import Calibration
 from draftwood.spec.costs import StepCosts
@@ -17,10 +17,11 @@ from draftwood.spec.followers import Followers
 from draftwood.spec.tree import Node, Tree
 
 LEAST_REACH = 0.02
+LONG_SHOT = 0.5  # a model's offer is ignored if, at its word, it would earn less than this share of its row's price
 PROBE_STEPS = 24  # a drafter that is not worth running still guesses this often, so that its return is noticed
 PROBE_NODES = 4
 LOOKAHEAD = 1.6  # a pass also opens the way to deeper ones
-reach = attrgetter("reach")
+reach, confidence_of = attrgetter("reach"), itemgetter(1)
 
 
 def pass_kind(drafter: str, nodes: list[Node]) -> tuple[str, bool, int]:
@@ -81,9 +82,7 @@ class Controller:
         candidates: dict[Tree, list[Node]] = {tree: [] for tree in trees}
         frontier = [tree.root for tree in trees if self.most_nodes(tree) > 0 and tree.max_depth > 0]
         while frontier:
-            for drafter in list(self.followers.drafters):
-                with self.followers.guard(drafter):
-                    self.ask(drafter, frontier, price, floors)
+            self.followers.each(self.ask, frontier, price, floors)
             parents, frontier = frontier, []
             for tree, siblings in groupby(parents, attrgetter("tree")):
                 born: list[Node] = []
@@ -100,25 +99,30 @@ class Controller:
         return candidates
 
     def ask(self, drafter: Drafter, frontier: list[Node], price: float, floors: dict[Tree, float]) -> None:
-        nodes = [node for node in frontier if drafter.can_expand(node)]
+        nodes = list(filter(drafter.can_expand, frontier))
         if nodes and drafter.costly and not self.fixed_rows:
             nodes = self.worth_a_pass(drafter.name, nodes, price, floors)
         if not nodes:
             return
-        start_s = time.perf_counter()
+        start_s, name = time.perf_counter(), drafter.name
         for node, offers in zip(nodes, drafter.expand(nodes), strict=True):
-            node.asked.append(drafter.name)
+            node.asked.append(name)
+            least = 0.0
+            if drafter.costly and not self.fixed_rows:  # the best offer stands, in case the drafter is too modest
+                least = min(LONG_SHOT * floors[node.tree] / node.reach, max(map(confidence_of, offers), default=0.0))
             for token, confidence in offers:
-                node.child(token).offers[drafter.name] = confidence
-        key, took_s = pass_kind(drafter.name, nodes), time.perf_counter() - start_s
-        known_s = self.pass_s[key]
-        self.pass_s[key] = known_s + 0.2 * (min(took_s, 2 * known_s) - known_s) if known_s else took_s / 2
+                if confidence >= least or token in node.children:
+                    node.child(token).offers[name] = confidence
+        if drafter.costly:
+            key, took_s = pass_kind(name, nodes), time.perf_counter() - start_s
+            known_s = self.pass_s[key]
+            self.pass_s[key] = known_s + 0.2 * (min(took_s, 2 * known_s) - known_s) if known_s else took_s / 2
 
     def worth_a_pass(self, name: str, nodes: list[Node], price: float, floors: dict[Tree, float]) -> list[Node]:
         hit_rate, gains = self.calibration.hit_rates[name], {}
         for node in nodes:
             covered = max((max(child.offers.values()) for child in node.children.values()), default=0.0)
-            if (gain := node.reach * 0.8 * hit_rate * (1 - covered**4) - floors[node.tree]) > 0:
+            if (gain := node.reach * 0.8 * hit_rate * (1 - covered**2) - floors[node.tree]) > 0:
                 gains[node] = gain
         key = pass_kind(name, list(gains))
         if LOOKAHEAD * sum(gains.values()) > price * self.pass_s[key]:

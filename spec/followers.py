@@ -2,8 +2,8 @@
 
 import logging
 import traceback
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from typing import Concatenate, ParamSpec
 
 from torch import Tensor
 
@@ -11,6 +11,8 @@ from draftwood.spec.drafter import Commit, Drafter, Observer
 from draftwood.spec.sequence import Sequence
 
 log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
 
 
 class Followers:
@@ -22,25 +24,24 @@ class Followers:
     def taps(self) -> set[int]:
         return {tap for follower in (*self.drafters, *self.observers) for tap in follower.taps}
 
-    @contextmanager
-    def guard(self, drafter: Drafter) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.drafters.remove(drafter)
-            place = traceback.extract_tb(error.__traceback__)[-1]  # the message itself might quote a prompt
-            log.error("dropped the %s drafter: %s at %s:%s", drafter.name, type(error).__name__, place[0], place[1])
+    def each(self, work: Callable[Concatenate[Drafter, P], None], *args: P.args, **kwargs: P.kwargs) -> None:
+        for drafter in tuple(self.drafters):
+            try:
+                work(drafter, *args, **kwargs)
+            except Exception as error:
+                self.drop(drafter, error)
+
+    def drop(self, drafter: Drafter, error: Exception) -> None:
+        self.drafters.remove(drafter)
+        place = traceback.extract_tb(error.__traceback__)[-1]  # the message itself might quote a prompt
+        log.error("dropped the %s drafter: %s at %s:%s", drafter.name, type(error).__name__, place[0], place[1])
 
     def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
-        for drafter in list(self.drafters):
-            with self.guard(drafter):
-                drafter.commit(commits, states)
+        self.each(lambda drafter: drafter.commit(commits, states))
         for observer in self.observers:
             observer.commit(commits, states)
 
     def release(self, sequence: Sequence) -> None:
-        for drafter in list(self.drafters):
-            with self.guard(drafter):
-                drafter.release(sequence)
+        self.each(lambda drafter: drafter.release(sequence))
         for observer in self.observers:
             observer.release(sequence)

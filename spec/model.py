@@ -3,13 +3,14 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from draftwood.spec.checkpoint import Checkpoint
 from draftwood.verify_kernels.batch import Batch
-from draftwood.verify_kernels.interface import AttentionSpec, Block, Kernels, KVCache, Linear, Norm
+from draftwood.verify_kernels.interface import AttentionSpec, Block, Kernels, KVCache, Linear, Norm, Pick
+
+Tokens = Tensor | list[int]
 
 
 @dataclass
@@ -52,20 +53,15 @@ class Model:
     def allocate(self, pages: int, kv_dtype: str = "auto") -> None:
         arch = self.architecture
         self.cache = self.kernels.kv_cache(arch.layers, pages, arch.kv_heads, arch.head_dim, kv_dtype)
-        self.blocks = [self.kernels.fuse(layer.on(self.cache, i)) for i, layer in enumerate(self.layers)]
+        self.stack = self.kernels.fuse([layer.on(self.cache, i) for i, layer in enumerate(self.layers)])
 
-    def __call__(self, tokens: Tensor, batch: Batch, taps: Collection[int] = ()) -> tuple[Tensor, dict[int, Tensor]]:
+    def __call__(self, tokens: Tokens, batch: Batch, taps: Collection[int] = ()) -> tuple[Tensor, dict[int, Tensor]]:
         """The last hidden state, for `head`, and the inputs of the tapped layers. Each is [rows, hidden]."""
-        x = self.embedding.index_select(0, tokens).float()
-        states = {}
-        for i, block in enumerate(self.blocks):
-            if i in taps:
-                states[i] = x.clone()
-            block(x, x, batch)
-        return x, states
+        x = self.embed(tokens)
+        return x, self.stack(x, x, batch, taps)
 
-    def indices(self, values: list[int]) -> Tensor:
-        return torch.from_numpy(np.array(values, np.int64)).to(self.kernels.device)
+    def embed(self, tokens: Tokens) -> Tensor:
+        return self.kernels.gather(Pick(self.embedding, tokens))
 
     def load_norm(self, name: str, width: int) -> Norm:
         weight = self.checkpoint.tensor(f"{name}.weight", width)

@@ -15,6 +15,7 @@ from draftwood.spec.scheduler import Chunk, Plan
 from draftwood.spec.sequence import Sequence
 from draftwood.spec.tree import Node, Tree
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, Batch, Rows, slot_of
+from draftwood.verify_kernels.interface import Pick
 
 SCORED_ROWS = 64  # of a prompt at a time, to bound the memory of their logits
 
@@ -70,9 +71,11 @@ class Runner:
             rows.append(Rows.chain(sequence.pages, sequence.computed, count))
             drawn_at += [len(tokens) - 1] * (count == sequence.pending)
         batch = Batch.of(rows, self.kernels.device)
-        hidden, states = self.model(self.model.indices(tokens), batch, self.followers.taps)
-        last = hidden.index_select(0, self.model.indices(drawn_at)) if chunks else hidden
-        logits = self.model.head(last) if drawn_at else last
+        hidden, states = self.model(tokens, batch, self.followers.taps)
+        if drawn_at:
+            logits = self.model.head(self.kernels.gather(Pick(hidden, drawn_at)) if chunks else hidden)
+        else:
+            logits = hidden[:0]
         self.kernels.synchronize()
         return hidden, states, logits
 

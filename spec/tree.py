@@ -1,6 +1,5 @@
 """The candidates for one sequence's next tokens."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from draftwood.spec.report import TARGET, TraceNode
@@ -39,10 +38,11 @@ class Node:
             node = node.parent
         return tokens[::-1]
 
-    def family(self) -> Iterator["Node"]:
-        yield self
-        for child in self.children.values():
-            yield from child.family()
+    def family(self) -> list["Node"]:
+        nodes = [self]
+        for node in nodes:  # the list grows meanwhile
+            nodes += node.children.values()
+        return nodes
 
 
 class Tree:
@@ -73,6 +73,6 @@ class Tree:
 
     def dispose(self) -> None:
         """Break the cycles between nodes, so that no step has to wait for the garbage collector."""
-        for node in list(self.root.family()):
+        for node in self.root.family():
             node.children.clear()
         del self.root, self.nodes

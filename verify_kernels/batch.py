@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,32 +42,46 @@ class Batch:
     pages: Tensor  # [sequences, most pages]
     most_rows: int  # no sequence has more rows than this
     most_keys: int  # no row's own key is numbered this high
+    sequences: Sequence[Rows] = ()  # that it was made of, unless it was made on the device
 
-    @classmethod
-    def of(cls, sequences: Iterable[Rows], device: torch.device) -> "Batch":
-        trunks: list[int] = []
-        branches: list[int] = []
-        positions, slots, starts, tables = [], [], [0], []
-        most_rows = most_keys = 0
-        for rows in sequences:
-            keys = [trunk + branch.bit_length() - 1 for trunk, branch in zip(rows.trunks, rows.branches, strict=True)]
-            trunks += rows.trunks
-            branches += rows.branches
-            positions += [t + branch.bit_count() - 1 for t, branch in zip(rows.trunks, rows.branches, strict=True)]
-            slots += [slot_of(rows.pages, key) for key in keys]
-            starts.append(len(slots))
-            tables.append(rows.pages)
-            most_rows, most_keys = max(most_rows, len(keys)), max(most_keys, max(keys) + 1)
-        pages = np.zeros((len(tables), max(map(len, tables))), np.int64)
-        for padded, table in zip(pages, tables, strict=True):
-            padded[: len(table)] = table
-        columns = np.array([trunks, branches, positions, slots], np.uint64).view(np.int64)
-        arrays = (*columns, np.array(starts, np.int64), pages)
-        tensors = map(torch.from_numpy, arrays)
-        trunk, branch, position, slot, start, page = (
-            tensors if device.type == "cpu" else (t.to(device) for t in tensors)
-        )
-        return cls(trunk, branch, position, slot, start, page, most_rows, most_keys)
+    @staticmethod
+    def of(sequences: Iterable[Rows], device: torch.device) -> "Batch":
+        return HostBatch(list(sequences)) if device.type == "cpu" else lay_out(list(sequences), device)
+
+
+class HostBatch(Batch):
+    """The C++ kernels read `sequences` themselves, so the tensors are made only if another back end asks for one."""
+
+    def __init__(self, sequences: Sequence[Rows]) -> None:
+        self.sequences = sequences
+
+    def __getattr__(self, name: str) -> Any:
+        if name in Batch.__annotations__:
+            vars(self).update(vars(lay_out(self.sequences, torch.device("cpu"))))
+        return object.__getattribute__(self, name)
+
+
+def lay_out(sequences: Sequence[Rows], device: torch.device) -> Batch:
+    trunks: list[int] = []
+    branches: list[int] = []
+    positions, slots, starts, tables = [], [], [0], []
+    most_rows = most_keys = 0
+    for rows in sequences:
+        keys = [trunk + branch.bit_length() - 1 for trunk, branch in zip(rows.trunks, rows.branches, strict=True)]
+        trunks += rows.trunks
+        branches += rows.branches
+        positions += [t + branch.bit_count() - 1 for t, branch in zip(rows.trunks, rows.branches, strict=True)]
+        slots += [slot_of(rows.pages, key) for key in keys]
+        starts.append(len(slots))
+        tables.append(rows.pages)
+        most_rows, most_keys = max(most_rows, len(keys)), max(most_keys, max(keys) + 1)
+    pages = np.zeros((len(tables), max(map(len, tables))), np.int64)
+    for padded, table in zip(pages, tables, strict=True):
+        padded[: len(table)] = table
+    columns = np.array([trunks, branches, positions, slots], np.uint64).view(np.int64)
+    arrays = (*columns, np.array(starts, np.int64), pages)
+    trunk, branch, position, slot, start, page = (torch.from_numpy(array).to(device) for array in arrays)
+    return Batch(trunk, branch, position, slot, start, page, most_rows, most_keys, sequences)
 
 
 def slot_of(pages: Sequence[int], key: int) -> int:

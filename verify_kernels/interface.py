@@ -3,7 +3,7 @@
 The residual stream and logits are float32. Between two kernels, activations have the back end's own type.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -50,6 +50,14 @@ class Ranking(NamedTuple):
     log_totals: list[float]  # logsumexp of each row: a logit less this is a logprob
 
 
+class Pick(NamedTuple):
+    """Some rows of a table."""
+
+    table: Tensor  # [rows, width], of any floating type
+    rows: Tensor | list[int] | None = None  # None takes them all
+    norm: Norm | None = None
+
+
 class Linear(Protocol):
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         """[rows, inputs] -> [rows, outputs]. With `add_to`, adds the result to it in place and returns it."""
@@ -80,6 +88,22 @@ class Block:
         """Adds to `residual` in place. In a target model, `x` is the same tensor."""
         self.out(self.attention(self.qkv(x), batch), residual)
         self.down(self.gate_up(residual), residual)
+
+
+@dataclass
+class Stack:
+    """Blocks that run one after another."""
+
+    blocks: Sequence[Block]
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, taps: Collection[int] = ()) -> dict[int, Tensor]:
+        """Returns copies of the residual as each tapped block found it."""
+        states = {}
+        for index, block in enumerate(self.blocks):
+            if index in taps:
+                states[index] = residual.clone()
+            block(x, residual, batch)
+        return states
 
 
 class KVCache(Protocol):
@@ -113,10 +137,16 @@ class Kernels(Protocol):
         A gated weight is a gate stacked on an up projection, and gives `silu(gate) * up`. A wide layer gives float32.
         """
 
-    def fuse(self, block: Block) -> Block:
-        """The same block, in one call where that is quicker."""
+    def fuse(self, blocks: Sequence[Block]) -> Stack:
+        """The same blocks, in fewer calls where that is quicker."""
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def gather(self, *picks: Pick, scale: Tensor | None = None) -> Tensor:
+        """The picks side by side, in a new tensor, times a float32 `scale` for each column.
+
+        It is float32, unless every pick has a norm and so the back end's own type.
+        """
 
     def kv_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> KVCache: ...
 

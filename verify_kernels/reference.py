@@ -1,6 +1,6 @@
 """The slow, plain float32 back end that defines what the others must compute."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -10,12 +10,22 @@ from torch import Tensor
 
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch
 from draftwood.verify_kernels.errors import UnsupportedError
-from draftwood.verify_kernels.interface import AttentionSpec, Block, Draw, Norm, Ranking
+from draftwood.verify_kernels.interface import AttentionSpec, Block, Draw, Norm, Pick, Ranking, Stack
 from draftwood.verify_kernels.noise import gumbel
 
 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     return x.float() if norm is None else F.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps)
+
+
+def gather(picks: Sequence[Pick], scale: Tensor | None, normed: Callable[[Tensor, Norm], Tensor]) -> Tensor:
+    parts = []
+    for table, rows, norm in picks:
+        index = torch.tensor(rows, dtype=torch.int64, device=table.device) if isinstance(rows, list) else rows
+        part = table if index is None else table.index_select(0, index)
+        parts.append(part.float() if norm is None else normed(part.float(), norm))
+    joined = parts[0] if len(picks) == 1 and picks[0].rows is not None else torch.cat(parts, 1)
+    return joined if scale is None else joined * scale
 
 
 def rotate(x: Tensor, rope: Tensor) -> Tensor:
@@ -126,11 +136,14 @@ class ReferenceKernels:
         bias = None if bias is None else bias.to(self.device, self.dtype)
         return ReferenceLinear(weight.to(self.device, self.dtype, copy=True), bias, norm, gated)
 
-    def fuse(self, block: Block) -> Block:
-        return block
+    def fuse(self, blocks: Sequence[Block]) -> Stack:
+        return Stack(blocks)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x, norm)
+
+    def gather(self, *picks: Pick, scale: Tensor | None = None) -> Tensor:
+        return gather(picks, scale, self.rms_norm)
 
     def kv_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> ReferenceCache:
         if kv_dtype != "auto":

@@ -52,7 +52,7 @@ def shortfall(reference: Model, request: Request, output: Output) -> float:
         return math.inf
     text, first = request.prompt + output.tokens, len(request.prompt)
     batch = Batch.of([Rows.chain(range(MAX_LEN), 0, len(text))], REFERENCE.device)
-    logprobs = reference.head(reference(reference.indices(text), batch)[0])[first - 1 : -1].log_softmax(1)
+    logprobs = reference.head(reference(text, batch)[0])[first - 1 : -1].log_softmax(1)
     noise = gumbel(request.sampling.seed, [[at] for at in range(first, len(text))], range(logprobs.shape[1]))
     scores, drawn = logprobs + request.sampling.temperature * torch.from_numpy(noise), torch.tensor([output.tokens]).T
     errors = (scores.amax(1, keepdim=True) - scores.gather(1, drawn)).flatten().tolist()

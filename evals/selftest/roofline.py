@@ -9,6 +9,7 @@ from draftwood.evals.gpu.clock import bandwidth, kernel_s
 from draftwood.evals.gpu.random_model import Case
 from draftwood.evals.selftest.kernels import rope_table
 from draftwood.verify_kernels.batch import Batch
+from draftwood.verify_kernels.cpu.backend import CpuKernels
 from draftwood.verify_kernels.errors import UnsupportedError
 from draftwood.verify_kernels.interface import AttentionSpec, Kernels
 
@@ -20,9 +21,10 @@ QUANTISED_BITS = {"int8": 8, "fp8": 8, "int4": 4}
 def roofline(kernels: Kernels, outputs: int = 28672, context: int = 4096) -> Table:
     """The default sizes are an 8B model's, and larger than any cache."""
     device, weight = kernels.device, torch.randn(outputs, HIDDEN, dtype=kernels.dtype, device=kernels.device)
-    rate = bandwidth(device, 4 * weight.numel())
+    size = 4 * weight.numel()
+    rate = size / kernel_s(kernels.reader(size), device) if isinstance(kernels, CpuKernels) else bandwidth(device, size)
     table = Table("kernel", "rows", "ms", "floor, ms", "over floor", title="Time against the roofline")
-    table.caption = f"The floor is reading the data once at {rate / 1e9:,.1f} GB/s, as torch.sum does here."
+    table.caption = f"The floor is reading the data once at {rate / 1e9:,.1f} GB/s, as a plain loop does here."
 
     def add(name: str, rows: int, seconds: float, size_bytes: int) -> None:
         floor_s = size_bytes / rate

@@ -121,13 +121,15 @@ class GraphRunner(Runner):
             return None
         trees, bucket, device = flight.offered, flight.shape.seats, self.kernels.device
         depth = self.controller.choose_depth(trees, bucket, self.growth.depths, flight.price) if trees else 0
-        with self.followers.guard(drafter):
+        try:
             self.passes.follow(flight.shape)
             began = Mark(device)
             self.passes.draft(bucket, depth)
             seats = {tree.sequence: seat for seat, tree in enumerate(trees, len(flight.chunks))}
             return Drafts(drafter.name, depth, bucket, seats, began, Mark(device)) if depth else None
-        return None
+        except Exception as error:
+            self.followers.drop(drafter, error)
+            return None
 
     def learn(self) -> None:
         """From the last step, while the device works on this one."""

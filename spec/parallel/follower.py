@@ -7,7 +7,6 @@ import socket
 import sys
 import threading
 from contextlib import suppress
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,7 +18,7 @@ from draftwood.spec.parallel.page_data import read_pages, write_pages
 from draftwood.spec.parallel.ranks import Line, join_group
 from draftwood.spec.parallel.shard import Shard, ShardModel
 from draftwood.verify_kernels.backends import load_kernels
-from draftwood.verify_kernels.batch import Batch
+from draftwood.verify_kernels.batch import Batch, Rows
 from draftwood.verify_kernels.errors import UnsupportedError
 
 
@@ -37,14 +36,11 @@ class Follower:
     def allocate(self, pages: int, kv_dtype: str) -> None:
         self.model.allocate(pages, kv_dtype)
 
-    def forward(self, arrays: dict[str, Any], most_rows: int, most_keys: int) -> None:
-        device = self.kernels.device
-        tensors = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
-        batch = Batch(**tensors, most_rows=most_rows, most_keys=most_keys)
-        x = torch.empty(len(batch.slots), self.shard.architecture.hidden_size, device=device)
+    def forward(self, sequences: list[Rows]) -> None:
+        device, count = self.kernels.device, sum(len(rows.trunks) for rows in sequences)
+        x = torch.empty(count, self.shard.architecture.hidden_size, device=device)
         dist.broadcast(x, 0)
-        for block in self.model.blocks:
-            block(x, x, batch)
+        self.model.stack(x, x, Batch.of(sequences, device))
 
     def move(self, sources: list[int], targets: list[int]) -> None:
         self.model.cache.move(sources, targets)

@@ -11,6 +11,7 @@ from torch import Tensor
 from draftwood.spec.checkpoint import Checkpoint
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
+from draftwood.spec.model import Tokens
 from draftwood.spec.parallel.ranks import Ranks
 from draftwood.spec.parallel.shard import Shard, ShardModel, check_ranks
 from draftwood.verify_kernels.backends import find_device, load_kernels
@@ -67,8 +68,7 @@ class LeaderModel(ShardModel):
         super().allocate(pages, kv_dtype)
         self.cache = MirroredCache(self.cache, self.ranks, self.cache.data)
 
-    def __call__(self, tokens: Tensor, batch: Batch, taps: Collection[int] = ()) -> tuple[Tensor, dict[int, Tensor]]:
-        arrays = {name: value.cpu().numpy() for name, value in vars(batch).items() if isinstance(value, Tensor)}
-        self.ranks.order("forward", arrays, batch.most_rows, batch.most_keys)
-        dist.broadcast(self.embedding.index_select(0, tokens).float(), 0)
+    def __call__(self, tokens: Tokens, batch: Batch, taps: Collection[int] = ()) -> tuple[Tensor, dict[int, Tensor]]:
+        self.ranks.order("forward", batch.sequences)
+        dist.broadcast(self.embed(tokens), 0)
         return super().__call__(tokens, batch, taps)

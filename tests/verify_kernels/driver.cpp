@@ -32,13 +32,12 @@ std::vector<float> linear() {
 std::vector<float> attention() {
     auto shape = array<int64_t>();  // format, pages, heads, kv_heads, head_dim
     auto rope = array<float>(), qkv = array<float>();
-    auto trunks = array<int64_t>(), branches = array<int64_t>(), positions = array<int64_t>();
-    auto slots = array<int64_t>(), starts = array<int64_t>(), pages = array<int64_t>();
+    auto pages = array<int64_t>(), trunks = array<int64_t>();
+    Batch batch(std::vector{Batch::Rows{pages, trunks, array<uint64_t>()}});
     Cache cache{Format(shape[0]), nullptr, 1, int(shape[1]), int(shape[3]), int(shape[4])};
     std::vector<char> memory(cache.pages * cache.page_bytes(), -1);
-    std::vector<float> out(slots.size() * shape[2] * shape[4]);
+    std::vector<float> out(trunks.size() * shape[2] * shape[4]);
     cache.memory = memory.data();
-    Batch batch{trunks.data(), branches.data(), positions.data(), slots.data(), starts.data(), pages.data(), 1, int(pages.size())};
     Attention{cache, 0, int(shape[2]), rope.data(), 1 << 30, 0, {}, {}}.run(qkv.data(), batch, out.data());
     return out;
 }

@@ -56,8 +56,7 @@ def test_tree_attention_matches_the_reference_in_each_cache_format(neon, number,
     rng, spec, qkv = random.Random(0), make_spec(6, 2, 64), torch.randn(46, 640)
     rows = Rows(rng.sample(range(PAGES), 3), [*range(37), *[37] * 9], [1] * 37 + random_branches(rng, 9))
     batch = Batch.of([rows], qkv.device)
-    columns = batch.trunks, batch.branches, batch.positions, batch.slots, batch.row_starts, batch.pages
-    got = neon("attention", [number, PAGES, 6, 2, 64], spec.rope, qkv, *columns)
+    got = neon("attention", [number, PAGES, 6, 2, 64], spec.rope, qkv, *rows)
     assert error(got.view(46, -1), open_cache(REFERENCE, spec)[1](qkv, batch)) < most
 
 

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from draftwood.verify_kernels.cpu.backend import CpuKernels
 from draftwood.verify_kernels.errors import UnsupportedError
-from draftwood.verify_kernels.interface import Norm
+from draftwood.verify_kernels.interface import Norm, Pick
 from draftwood.verify_kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
@@ -111,3 +111,21 @@ def test_a_tensor_of_the_wrong_shape_never_reaches_the_native_code():
 def test_fp8_on_a_cpu_is_refused_by_name():
     with pytest.raises(UnsupportedError, match="fp8 weights"):
         CpuKernels(threads=1).linear(torch.randn(8, 8), quantize="fp8")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("width", [1, 37, 64])
+def test_gathered_rows_are_widened_normed_joined_and_scaled(kernels, dtype, width):
+    table, other = torch.randn(9, width).to(kernels.device, dtype), torch.randn(4, 5, device=kernels.device)
+    gain, scale = torch.randn(5, device=kernels.device), torch.randn(2 * width + 5, device=kernels.device)
+    rows, more = [8, 0, 8, 3], torch.tensor([1, 2, 8, 0], device=kernels.device)
+    got = kernels.gather(Pick(table, rows), Pick(other, None, Norm(gain, 1e-6)), Pick(table, more), scale=scale)
+    normed = torch.nn.functional.rms_norm(other, (5,), gain, 1e-6)
+    assert_close(got, torch.cat([table[rows], normed, table[more]], 1) * scale)
+    assert kernels.gather(Pick(other)).data_ptr() != other.data_ptr()
+
+
+@pytest.mark.parametrize("row", [-1, 9])
+def test_a_row_outside_its_table_is_an_error_on_a_cpu(row):
+    with pytest.raises(IndexError):
+        CpuKernels(threads=1).gather(Pick(torch.zeros(9, 4), [row]))

@@ -1,8 +1,7 @@
 """The kernel interface on the C++ in `native/`. Activations are contiguous float32 throughout."""
 
 import importlib
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from draftwood.verify_kernels.batch import Batch
 from draftwood.verify_kernels.cpu.arena import Arena
 from draftwood.verify_kernels.cpu.machine import choose_instruction_set, usable_cores
 from draftwood.verify_kernels.errors import UnsupportedError
-from draftwood.verify_kernels.interface import AttentionSpec, Block, Draw, Norm, Ranking
+from draftwood.verify_kernels.interface import AttentionSpec, Block, Draw, Norm, Pick, Ranking, Stack
 
 PACK_ROWS = 2048  # widened at a time while loading, to bound memory
 NO_WINDOW = 1 << 30
@@ -72,23 +71,21 @@ class CpuAttention:
         self.native.run(address(kv, rows, self.kv_width), native_batch, 0)
 
 
-@dataclass
-class CpuBlock(Block):
+class CpuStack(Stack):
     """Streaming weights evicts the interpreter from the caches, so each return to Python costs several microseconds."""
 
-    qkv: CpuLinear
-    attention: CpuAttention
-    out: CpuLinear
-    gate_up: CpuLinear
-    down: CpuLinear
+    def __init__(self, kernels: "CpuKernels", blocks: Sequence[Any]) -> None:
+        self.kernels, self.blocks = kernels, blocks  # the C++ holds the addresses of their parts
+        self.inputs, self.outputs = blocks[0].qkv.inputs, blocks[0].out.outputs
+        parts = ([part.native for part in vars(block).values()] for block in blocks)
+        self.native = kernels.native.Stack([kernels.native.Block(*natives) for natives in parts])
 
-    def __post_init__(self) -> None:
-        self.kernels = self.attention.kernels
-        self.native = self.kernels.native.Block(*(getattr(self, part.name).native for part in fields(self)))
-
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> None:
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, taps: Collection[int] = ()) -> dict[int, Tensor]:
         rows, native_batch = self.kernels.native_batch(batch)
-        self.native.run(address(x, rows, self.qkv.inputs), address(residual, rows, self.out.outputs), native_batch)
+        states = {tap: torch.empty(rows, self.outputs, dtype=FLOAT) for tap in taps}
+        copies = [(tap, state.data_ptr()) for tap, state in states.items()]
+        self.native.run(address(x, rows, self.inputs), address(residual, rows, self.outputs), native_batch, copies)
+        return states
 
 
 class CpuCache:
@@ -112,12 +109,13 @@ class CpuKernels:
         self.native.set_threads(threads)
         torch.set_num_threads(1)  # it only copies a few rows, and its idle threads would spin on our cores
         self.arena = Arena()
+        self.formats = {getattr(torch, name): self.native.Format[name] for name in ("float32", "bfloat16", "float16")}
         self.last_batch: tuple[Batch | None, tuple[int, Any]] = (None, (0, None))
 
     def format(self, name: str, plain: str, allowed: tuple[str, ...], what: str) -> Any:
         if name != plain and name not in allowed:
             raise UnsupportedError(f"a CPU cannot run {name} {what}; use {' or '.join(allowed)}")
-        return self.native.Format[str(self.dtype).removeprefix("torch.") if name == plain else name]
+        return self.formats[self.dtype] if name == plain else self.native.Format[name]
 
     def native_norm(self, norm: Norm | None) -> Any:
         return self.native.Norm(address(norm.weight, len(norm.weight)), norm.eps) if norm else self.native.Norm(0, 0.0)
@@ -126,10 +124,7 @@ class CpuKernels:
         """Every layer of a pass brings the same batch."""
         last, converted = self.last_batch
         if last is not batch:
-            tensors = (batch.trunks, batch.branches, batch.positions, batch.slots, batch.row_starts, batch.pages)
-            if not all(tensor.dtype is torch.int64 and tensor.is_contiguous() for tensor in tensors):
-                raise ValueError("a batch is made of contiguous int64 tensors")
-            converted = batch.slots.shape[0], self.native.Batch(*(t.data_ptr() for t in tensors), *batch.pages.shape)
+            converted = sum(len(rows.trunks) for rows in batch.sequences), self.native.Batch(batch.sequences)
             self.last_batch = batch, converted
         return converted
 
@@ -150,13 +145,26 @@ class CpuKernels:
         linear.replace_rows(range(len(weight)), weight, bias)
         return linear
 
-    def fuse(self, block: Block) -> Block:
-        parts = vars(block)
-        return CpuBlock(**parts) if all(isinstance(p, CpuLinear | CpuAttention) for p in parts.values()) else block
+    def fuse(self, blocks: Sequence[Block]) -> Stack:
+        own = all(isinstance(part, CpuLinear | CpuAttention) for block in blocks for part in vars(block).values())
+        return CpuStack(self, blocks) if own else Stack(blocks)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         out, shape = torch.empty_like(x), (x.shape[0], norm.weight.shape[0])
         self.native_norm(norm).apply(address(x, *shape), *shape, out.data_ptr())
+        return out
+
+    def gather(self, *picks: Pick, scale: Tensor | None = None) -> Tensor:
+        parts, columns = [], 0
+        for table, rows, norm in picks:
+            if not table.is_contiguous():
+                raise ValueError("expected a contiguous table")
+            height, width = table.shape
+            chosen = rows if isinstance(rows, list) else range(height) if rows is None else rows.tolist()
+            parts.append((table.data_ptr(), self.formats[table.dtype], height, width, chosen, self.native_norm(norm)))
+            columns += width
+        out = torch.empty(len(chosen), columns, dtype=FLOAT)
+        self.native.gather(parts, 0 if scale is None else address(scale, columns), out.data_ptr(), len(chosen), columns)
         return out
 
     def native_cache(self, at: int, layers: int, pages: int, kv_heads: int, head_dim: int, kv_dtype: str) -> Any:
@@ -187,6 +195,11 @@ class CpuKernels:
 
     def rank(self, logits: Tensor, count: int) -> Ranking:
         return Ranking(*self.native.rank(address(logits, *logits.shape), *logits.shape, count))
+
+    def reader(self, size_bytes: int) -> Callable[[], None]:
+        """A loop that only reads that much memory, laid out as weights are. Its time is the floor for a step."""
+        memory = Arena().take(size_bytes).fill_(1)
+        return lambda: self.native.read_memory(memory.data_ptr(), size_bytes)
 
     def synchronize(self) -> None:
         """Every kernel has finished by the time it returns."""

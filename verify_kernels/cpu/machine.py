@@ -1,5 +1,6 @@
 """What this machine really offers a process: its instruction sets, cores and memory."""
 
+import ctypes
 import importlib
 import math
 import os
@@ -48,3 +49,9 @@ def free_memory_bytes(cgroup: Path = CGROUP) -> int:
     limits = read_numbers(cgroup / "memory.max") + read_numbers(cgroup / "memory/memory.limit_in_bytes")
     used = psutil.Process().memory_info().rss
     return int(min([psutil.virtual_memory().available, *(limit - used for limit in limits)]))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what is freed from the middle of its heap. Other C libraries have no such call."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,5 +1,6 @@
 """`Kernels` on Triton."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from draftwood.verify_kernels.batch import PAGE_TOKENS
 from draftwood.verify_kernels.errors import UnsupportedError
-from draftwood.verify_kernels.interface import Block, Draw, Norm, Ranking
+from draftwood.verify_kernels.interface import Block, Draw, Norm, Pick, Ranking, Stack
+from draftwood.verify_kernels.reference import gather
 from draftwood.verify_kernels.triton.cache import TritonCache, slot_layout
 from draftwood.verify_kernels.triton.card import Card, upload
 from draftwood.verify_kernels.triton.fused import FUSED_ROWS
@@ -68,11 +70,14 @@ class TritonKernels:
             self._fusing_wins[shape] = fused_s < apart_s
         return self._fusing_wins[shape]
 
-    def fuse(self, block: Block) -> Block:
-        return TritonBlock(**vars(block)) if isinstance(block.out, TritonLinear) else block
+    def fuse(self, blocks: Sequence[Block]) -> Stack:
+        return Stack([TritonBlock(**vars(block)) if isinstance(block.out, TritonLinear) else block for block in blocks])
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(self.card, x, norm, self.dtype)
+
+    def gather(self, *picks: Pick, scale: Tensor | None = None) -> Tensor:
+        return gather(picks, scale, self.rms_norm)
 
     def kv_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> TritonCache:
         size, dtype = slot_layout(kv_heads, head_dim, self.dtype, kv_dtype)

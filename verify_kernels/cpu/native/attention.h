@@ -5,18 +5,10 @@
 // branch is gathered into position order for it.
 #pragma once
 
-#include "cache.h"
+#include "batch.h"
+#include "softmax.h"
 
 namespace ISA {
-
-// See batch.py.
-struct Batch {
-    const int64_t *trunks, *branches, *positions, *slots, *row_starts, *pages;
-    int sequences, most_pages;
-
-    int rows() const { return row_starts[sequences]; }
-    int key_end(int row) const { return trunks[row] + std::bit_width(uint64_t(branches[row])); }
-};
 
 struct Attention {
     Cache cache;
@@ -31,7 +23,7 @@ struct Attention {
         Strided<const float> input{x, query_width + 2 * kv_heads * dim};
         std::vector<Share> shares = out ? even_out(split(batch)) : std::vector<Share>{};
         int runs = ceil_div(batch.rows(), PAGE_TOKENS);
-        cache.with_type([&]<class T>(T*) {
+        with_type(cache.format, [&]<class T>(T*) {
             auto store_run = [&](int task) {
                 int first = task % runs * PAGE_TOKENS;
                 for (int row = first; row < std::min(first + PAGE_TOKENS, batch.rows()); row++)
@@ -45,6 +37,8 @@ struct Attention {
     }
 
   private:
+    static constexpr int SHARE_QUERIES = 48;
+
     struct Share {  // rows of one sequence, which read each key of one head once between them
         int sequence, kv_head, first, end;
 
@@ -57,11 +51,10 @@ struct Attention {
     std::vector<Share> split(const Batch& batch) const {
         std::vector<Share> shares;
         for (int kv_head = 0, group = heads / cache.kv_heads; kv_head < cache.kv_heads; kv_head++)
-            for (int s = 0; s < batch.sequences; s++) {
+            for (int s = 0; s < std::ssize(batch.pages); s++) {
                 int first = batch.row_starts[s], end = batch.row_starts[s + 1];
                 if (first == end) continue;
-                int queries = batch.key_end(end - 1) > 3000 ? 24 : 48;  // their scores must stay in L2
-                Share{s, kv_head, first, end}.cut(ceil_div(end - first, std::max(1, queries / group)), shares);
+                Share{s, kv_head, first, end}.cut(ceil_div(end - first, std::max(1, SHARE_QUERIES / group)), shares);
             }
         return shares;
     }
@@ -105,21 +98,29 @@ struct Attention {
     void attend(Strided<const float> input, const Batch& batch, Share share, Strided<float> out) const {
         int kv_head = share.kv_head;
         int dim = cache.head_dim, group = heads / cache.kv_heads, count = (share.end - share.first) * group;
-        int first = INT32_MAX, end = 0;
-        for (int row = share.first; row < share.end; row++)
-            first = std::min(first, first_seen(batch, row)), end = std::max(end, batch.key_end(row));
+        int first = INT32_MAX, body = 0, tail = INT32_MAX, end = 0;  // every row sees all keys from `body` to `tail`
+        for (int row = share.first; row < share.end; row++) {
+            first = std::min(first, first_seen(batch, row)), body = std::max(body, first_seen(batch, row));
+            tail = std::min<int>(tail, batch.trunks[row]), end = std::max(end, batch.key_end(row));
+        }
+        tail = tail / PANEL * PANEL, body = std::min<int>(round_up(body, PANEL), tail);
         int base = first / PANEL * PANEL, last_page = (end - 1) / PAGE_TOKENS;
         auto page = [&](int key) {
             int index = std::clamp(key / PAGE_TOKENS, first / PAGE_TOKENS, last_page);
-            return cache.at<T>(layer, batch.pages[int64_t(share.sequence) * batch.most_pages + index], kv_head);
+            return cache.at<T>(layer, batch.pages[share.sequence][index], kv_head);
         };
 
         // An odd stride spreads one query's strips over the cache sets.
         int strips = ceil_div(dim, PANEL), stride = count | 1, bytes = PAGE_TOKENS * dim * sizeof(T);
-        static thread_local Scratch scratch, totals_scratch;
+        static thread_local Scratch scratch, softmax_scratch;
         Strided<Strip> queries{scratch.take<Strip>(stride * (2 * strips + ceil_div(end - base, PANEL))), stride};
         Strided<Strip> sums = queries.from(strips, 0), scores = sums.from(strips, 0);
-        float* totals = totals_scratch.take<float>(count);
+        Softmax* softmaxes = softmax_scratch.take<Softmax>(count);
+        std::fill_n(softmaxes, count, Softmax{});
+        auto scores_of = [&](int q) {
+            int row = share.first + q / group;
+            return Scores{scores.from(0, q), base, first_seen(batch, row), int(batch.trunks[row]), batch.branches[row]};
+        };
         alignas(64) Strip wide[MAX_HEAD_DIM];
         auto prefetch = [&](const T* one, const T* other) {
             int64_t gap = (other - one) * int64_t(sizeof(T));
@@ -139,10 +140,25 @@ struct Attention {
             for (int s = 0; s < strips; s++)
                 float_product(scores[(key - base) / PANEL], queries[s], wide + s * PANEL, count,
                               std::min(dim - s * PANEL, PANEL), s > 0, ahead);
+            if (body <= key && key < tail)
+                for (int q = 0; q < count; q++) softmaxes[q].look(scores[(key - base) / PANEL][q]);
         }
-        for (int q = 0; q < count; q++) totals[q] = soften(scores.from(0, q), batch, share.first + q / group, base, end);
+        for (int q = 0; q < count; q++) {
+            Scores own = scores_of(q);
+            own.line_up(end);
+            for (int key = base; key < body; key += PANEL) softmaxes[q].look(own.strip(key));
+            for (int key = tail; key < end; key += PANEL) softmaxes[q].look(own.strip(key));
+            softmaxes[q].settle();
+        }
         if (dim % PANEL) std::memset(wide, 0, strips * PANEL * sizeof(Strip));
         for (int key = base; key < end; key += PANEL) {
+            if (key < tail)
+                for (int q = 0; q < count; q++) softmaxes[q].weigh(scores[(key - base) / PANEL][q]);
+            for (int q = 0; key == tail && q < count; q++) {
+                Scores own = scores_of(q);
+                for (int rest = tail; rest < end; rest += PANEL) softmaxes[q].weigh(own.strip(rest));
+                own.put_back();
+            }
             page(key).read_values(wide);
             page(key + PAGE_TOKENS).read_values(wide + PAGE_TOKENS);
             int depth = round_up(std::min(end - key, PANEL), 4);
@@ -156,35 +172,9 @@ struct Attention {
         }
         for (int q = 0; q < count; q++) {
             float* to = out[share.first + q / group] + (kv_head * group + q % group) * dim;
-            for (int d = 0; d < dim; d += LANES) store(to + d, load(sums[d / PANEL][q] + d % PANEL) * (1 / totals[q]));
+            float inverse = 1 / sum_lanes(softmaxes[q].totals);
+            for (int d = 0; d < dim; d += LANES) store(to + d, load(sums[d / PANEL][q] + d % PANEL) * inverse);
         }
-    }
-
-    // Turns the scores of keys `base` to `end` into weights, with zero for each hidden key. Returns their total.
-    float soften(Strided<Strip> strips, const Batch& batch, int row, int base, int end) const {
-        auto score = [&](unsigned key) -> float& { return (*strips[key / PANEL])[key % PANEL]; };
-        int first = first_seen(batch, row) - base, trunk = batch.trunks[row] - base, seen = trunk;
-        uint64_t branch = batch.branches[row];
-        for (uint64_t bits = branch; bits; bits &= bits - 1) score(seen++) = score(trunk + std::countr_zero(bits));
-        int stop = ceil_div(seen, PANEL);
-        for (int key = 0; key < first; key++) score(key) = -INF;
-        std::fill(&score(seen - 1) + 1, *strips[stop - 1] + PANEL, -INF);
-        Floats tops[PANEL / LANES], total{};
-        std::fill_n(tops, PANEL / LANES, splat(-INF));
-        for (int s = 0; s < stop; s++)
-            UNROLL for (int v = 0; v < PANEL / LANES; v++) tops[v] = max(tops[v], load(*strips[s] + v * LANES));
-        UNROLL for (Floats part : tops) tops[0] = max(tops[0], part);
-        float top = max_lanes(tops[0]);
-        for (int s = 0; s < stop; s++)
-            UNROLL for (int i = 0; i < PANEL; i += LANES) {
-                Floats weights = exp2(load(*strips[s] + i) - top);
-                store(*strips[s] + i, weights);
-                total += weights;
-            }
-        for (int s = stop; s * PANEL < end - base; s++) std::memset(*strips[s], 0, sizeof(Strip));
-        for (uint64_t bits = branch; bits; bits ^= std::bit_floor(bits))
-            score(trunk + std::bit_width(bits) - 1) = std::exchange(score(--seen), 0);
-        return sum_lanes(total);
     }
 };
 

@@ -69,18 +69,8 @@ struct Cache {
     char* memory;  // [layers][pages][kv_heads] head pages, which the caller owns
     int layers, pages, kv_heads, head_dim;  // head_dim is a multiple of 16
 
-    template <class Use>
-    auto with_type(Use use) const {
-        switch (format) {
-            case Format::float32: return use(static_cast<float*>(nullptr));
-            case Format::bfloat16: return use(static_cast<BFloat16*>(nullptr));
-            case Format::float16: return use(static_cast<Float16*>(nullptr));
-            default: return use(static_cast<int8_t*>(nullptr));
-        }
-    }
-
     int64_t page_bytes() const {
-        return kv_heads * with_type([&]<class T>(T*) { return HeadPage<T>::bytes(head_dim); });
+        return kv_heads * with_type(format, [&]<class T>(T*) { return HeadPage<T>::bytes(head_dim); });
     }
 
     template <class T>
@@ -90,7 +80,7 @@ struct Cache {
     }
 
     void move(const std::vector<int64_t>& sources, const std::vector<int64_t>& targets) const {
-        with_type([&]<class T>(T*) {
+        with_type(format, [&]<class T>(T*) {
             in_parallel(layers * kv_heads, [&](int task) {
                 auto page = [&](int64_t slot) { return at<T>(task / kv_heads, slot / PAGE_TOKENS, task % kv_heads); };
                 for (size_t i = 0; i < sources.size(); i++)

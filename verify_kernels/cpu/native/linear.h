@@ -46,8 +46,9 @@ class Linear {
         }, PANEL);
     }
 
-    void run(const float* x, int rows, float* out, bool add) const {
-        if (rows) with_weights(format, [&]<class W>(W*) { run<W>(x, rows, out, add); });
+    // `next` is the layer that will run after this one, if that is known.
+    void run(const float* x, int rows, float* out, bool add, const Linear* next = nullptr) const {
+        if (rows) with_weights(format, [&]<class W>(W*) { run<W>(x, rows, out, add, next); });
     }
 
   private:
@@ -57,13 +58,14 @@ class Linear {
     }
 
     template <class W>
-    void run(const float* x, int rows, float* out, bool add) const {
+    void run(const float* x, int rows, float* out, bool add, const Linear* next) const {
         constexpr bool bytes = std::is_same_v<W, Int8Weights> || std::is_same_v<W, Int4Weights>;
         using Input = std::conditional_t<bytes, ByteBlock, Strip>;
         static thread_local Scratch scratch;
         Strided<Input> ready{scratch.take<Input>(int64_t(blocks) * rows * (bytes ? 1 : BLOCK / PANEL)), rows};
         int groups = ceil_div(rows, GROUP_ROWS), group_rows = ceil_div(rows, groups);
         in_parallel(rows, [&](int row) { prepare(x + int64_t(row) * inputs, ready.from(0, row)); }, 2);
+        if (next) Team::get().read_ahead(next->memory, next->bytes());
         in_parallel(groups * panels, [&](int task) {
             int panel = task % panels, first = task / panels * group_rows, count = std::min(group_rows, rows - first);
             alignas(64) Strip sums[GROUP_ROWS];

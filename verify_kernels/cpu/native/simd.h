@@ -261,4 +261,15 @@ INLINE void store_some(float* to, Floats v, int64_t left) {
 
 enum class Format { float32, bfloat16, float16, int8, int4 };
 
+// Calls use(T*) with the type in which a format stores one number.
+template <class Use>
+auto with_type(Format format, Use use) {
+    switch (format) {
+        case Format::float32: return use(static_cast<float*>(nullptr));
+        case Format::bfloat16: return use(static_cast<BFloat16*>(nullptr));
+        case Format::float16: return use(static_cast<Float16*>(nullptr));
+        default: return use(static_cast<int8_t*>(nullptr));
+    }
+}
+
 }  // namespace ISA

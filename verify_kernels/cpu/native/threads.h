@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "simd.h"
+#include "tiles.h"
 
 namespace ISA {
 
@@ -20,6 +20,8 @@ namespace ISA {
 class Team {
     static constexpr int MAX_THREADS = 256;
     static constexpr auto AWAKE = std::chrono::microseconds(200);  // after a job; then the front end may have the core
+
+    static constexpr int MOST_AHEAD = 256 << 10;  // bytes of each stream
 
     struct alignas(8) Range {
         int next, end;
@@ -33,6 +35,8 @@ class Team {
     std::atomic<int> size = 1;
     void (*call)(const void*, int);  // only for a thread that holds a task, since the job then cannot end
     const void* work;
+    std::atomic<const char*> upcoming;
+    std::atomic<int64_t> upcoming_stream_bytes;
     alignas(64) std::mutex one_job;
     int started = 1;
 
@@ -48,6 +52,13 @@ class Team {
         std::lock_guard lock(one_job);
         size = std::clamp(threads, 1, MAX_THREADS);
         for (; started < size; started++) std::thread(&Team::serve, this, started).detach();
+    }
+
+    // Between products, one thread does the small steps and nothing would stream. So threads that wait start on their
+    // runs of these weights, which lie in STREAMS equal arrays. It is only a hint, and a stale one does no harm.
+    void read_ahead(const void* weights, int64_t bytes) {
+        upcoming_stream_bytes.store(bytes / STREAMS, std::memory_order_relaxed);
+        upcoming.store(static_cast<const char*>(weights), std::memory_order_relaxed);
     }
 
     template <class Work>
@@ -79,9 +90,17 @@ class Team {
     }
 
     void serve(int thread) {
+        const char* known = nullptr;
+        int64_t read = 0;
         for (unsigned seen = 0;;) {
+            auto idle = [&] { return jobs.load(std::memory_order_relaxed) == seen; };
+            const char* weights = upcoming.load(std::memory_order_relaxed);
+            int64_t gap = upcoming_stream_bytes.load(std::memory_order_relaxed);
+            if (std::exchange(known, weights) != weights) read = 0;
+            for (Prefetch ahead(weights + gap * thread / size + read, gap, 2 * gap, 64, 1); weights && read < MOST_AHEAD && idle(); read += 64)
+                ahead.next();
             auto bedtime = std::chrono::steady_clock::now() + AWAKE;
-            for (int turn = 0; jobs.load(std::memory_order_relaxed) == seen; turn++)
+            for (int turn = 0; idle(); turn++)
                 if (thread >= size || (relax(turn) && std::chrono::steady_clock::now() > bedtime)) jobs.wait(seen);
             seen = jobs;
             if (thread < size) help(thread);
