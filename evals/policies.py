@@ -1,21 +1,22 @@
 """Decoding speed under the controller, fixed trees, no draft and a useless draft, at several loads, on a CPU.
 
-usage: python -m draftwood.evals.policies PROMPTS.jsonl [--loads 1,8,32]
+usage: python -m draftwood.evals.policies PROMPTS [--loads 1,8,32]
 
-The policies take turns on one engine, a group of prompts at a time, so a noisy minute hits them all alike.
+Each policy has an engine of its own over one model and one KV pool. They answer the same prompts side by side, taking
+turns by the step, so a noisy second hits them all alike.
 """
 
 import argparse
-import json
 from collections import Counter
-from dataclasses import replace
-from pathlib import Path
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from draftwood.drafts.checkpoint import load_head
+from draftwood.drafts.checkpoint import HeadCheckpoint, load_head
 from draftwood.drafts.head import HeadDrafter
 from draftwood.drafts.loader import build_engine
+from draftwood.drafts.lookup import Lookup
 from draftwood.drafts.shipped import shipped_draft
 from draftwood.spec.config import DEFAULT_MODEL, EngineConfig
 from draftwood.spec.controller import Controller
@@ -26,68 +27,108 @@ from draftwood.spec.followers import Followers
 from draftwood.spec.request import Request
 from draftwood.spec.runner import Runner
 from draftwood.spec.tokenizer import Tokenizer
+from draftwood.training.prompts import read_conversations
+
+FIXED_ROWS = (2, 3, 4, 5, 6, 8, 12, 16, 24)
 
 
-def useless_head(engine: Engine) -> Drafter:
-    """The shipped head with its weights shuffled: it costs the same, and knows nothing."""
-    if (folder := shipped_draft(engine.model.checkpoint)) is None:
-        raise UserError(f"no draft ships for {engine.config.model}")
-    head = load_head(folder)
+@dataclass
+class Policy:
+    engine: Engine
+    totals: Counter[str] = field(default_factory=Counter)
+
+    @classmethod
+    def beside(cls, own: Engine, drafters: list[Drafter], rows: int | None = None) -> "Policy":
+        costs = deepcopy(own.runner.controller.costs)
+        controller = Controller(Followers(drafters), costs, rows, own.config.tree_width)
+        engine = Engine(own.config, own.info, Runner(own.model, controller))
+        engine.pool = engine.scheduler.pool = own.pool
+        return cls(engine)
+
+    def step(self) -> int:
+        """Returns the tokens decoded. Only steps without prompt rows count towards the totals."""
+        if not (stats := self.engine.step().stats).prompt_rows:
+            microseconds = round(1e6 * sum(stats.stage_s.values()))
+            self.totals.update(tokens=stats.tokens, us=microseconds, roots=stats.decoding, drafted=len(stats.drafted))
+        return stats.tokens
+
+    def describe(self) -> str:
+        tokens, us, roots, drafted = (self.totals[name] for name in ("tokens", "us", "roots", "drafted"))
+        return (
+            f"{1e6 * tokens / us:6.1f} tokens/s, {1 + drafted / roots:4.1f} rows, {tokens / roots:4.2f} tokens a step"
+        )
+
+
+def head_drafter(engine: Engine, head: HeadCheckpoint) -> HeadDrafter:
+    return HeadDrafter(head, engine.model, engine.info.max_model_len, engine.config.tree_width, "int8")
+
+
+def useless_head(engine: Engine, head: HeadCheckpoint) -> Drafter:
+    """The head with its weights shuffled: it costs the same, and knows nothing."""
     shuffled = {name: weight[torch.randperm(len(weight))] for name, weight in head.weights.items()}
-    drafter = HeadDrafter(replace(head, weights=shuffled), engine.model, engine.info.max_model_len, 4, "int8")
+    drafter = head_drafter(engine, replace(head, weights=shuffled))
     drafter.model.allocate(engine.pool.size)
     return drafter
 
 
-def decode(engine: Engine, runner: Runner, prompts: list[list[int]], max_tokens: int) -> Counter[str]:
-    """Counts only steps without prompt rows, and stops once a quarter of the clients have finished."""
-    engine.runner, engine.scheduler.release = runner, runner.followers.release
-    totals: Counter[str] = Counter()
-    for index, prompt in enumerate(prompts):
-        engine.add(Request(id=str(index), prompt=prompt, max_tokens=max_tokens))
-    while len(engine.sequences) > 0.75 * len(prompts):
-        if not (stats := engine.step().stats).prompt_rows:
-            microseconds = round(1e6 * sum(stats.stage_s.values()))
-            totals.update(tokens=stats.tokens, us=microseconds, roots=stats.decoding, drafted=len(stats.drafted))
-    for request_id in list(engine.sequences):
-        engine.abort(request_id)
-    return totals
+def usual_drafters(engine: Engine, head: HeadCheckpoint) -> list[Drafter]:
+    """New ones, that find the engine's own head's keys in the pages of cached prompts."""
+    drafter = head_drafter(engine, head)
+    [drafter.model] = (own.model for own in engine.runner.followers.drafters if isinstance(own, HeadDrafter))
+    return [Lookup(), drafter]
+
+
+def race(policies: list[Policy], prompts: list[list[int]], max_tokens: int) -> None:
+    """The one that is furthest behind takes the next step. Each stops once a quarter of its clients have finished."""
+    for policy in policies:
+        for index, prompt in enumerate(prompts):
+            policy.engine.add(Request(id=str(index), prompt=prompt, max_tokens=max_tokens))
+    decoded = dict.fromkeys(range(len(policies)), 0)
+    while decoded:
+        index = min(decoded, key=decoded.__getitem__)
+        decoded[index] += policies[index].step()
+        if len((engine := policies[index].engine).sequences) <= 0.75 * len(prompts):
+            del decoded[index]
+            for request_id in list(engine.sequences):
+                engine.abort(request_id)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("prompts", type=Path, help='JSON Lines of {"messages": [...]}')
+    parser.add_argument("prompts", help="in any form that distill reads")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--loads", default="1,2,4,8,16,32,64")
     parser.add_argument("--count", type=int, default=14, help="prompts at each load, or the load if that is more")
     parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--kv-cache-gb", type=float, default=4)
     args = parser.parse_args()
 
     tokenizer, loads = Tokenizer.load(args.model), [int(load) for load in args.loads.split(",")]
-    with args.prompts.open(encoding="utf-8-sig") as lines:
-        prompts = [tokenizer.encode_chat(json.loads(line)["messages"]) for line in lines]
+    prompts = [conversation.encode(tokenizer) for conversation in read_conversations(args.prompts)]
     # Prompts come from the prefix cache after their first run, and a loose limit lets them all start together.
     settings = EngineConfig(model=args.model, quantize="int8", max_num_seqs=max(loads), max_token_latency_ms=1e6)
-    engine = build_engine(settings)
-    own, useless = engine.runner, useless_head(engine)
-
-    def policy(drafters: list[Drafter], rows: int | None = None) -> Runner:
-        return Runner(engine.model, Controller(Followers(drafters), own.controller.costs, rows, settings.tree_width))
-
-    adaptive = {"controller": own, "off": policy([]), "useless": policy([useless])}
-    decode(engine, adaptive["useless"], prompts[-1:], 256)  # a server learns this once, in its first seconds
+    own = build_engine(replace(settings, kv_cache_gb=args.kv_cache_gb))
+    if (folder := shipped_draft(own.model.checkpoint)) is None:
+        raise UserError(f"no draft ships for {args.model}")
+    head = load_head(folder)
+    policies = {
+        "controller": Policy.beside(own, usual_drafters(own, head)),
+        "off": Policy.beside(own, []),
+        "useless draft": Policy.beside(own, [useless_head(own, head)]),
+        "lookup alone": Policy.beside(own, [Lookup()]),
+    }
+    race(list(policies.values()), prompts[-1:], 256)  # a server learns its drafters once, in its first seconds
     for load in loads:
-        sizes = [rows for rows in (2, 3, 4, 6, 8, 12, 16, 24) if 8 <= rows * load <= max(48, 3 * load)]
-        runners = adaptive | {f"{rows} rows": policy(own.followers.drafters, rows) for rows in sizes}
-        totals = {name: Counter[str]() for name in runners}
+        sizes = [rows for rows in FIXED_ROWS if rows == 2 or rows * load <= (16 if load == 1 else 48)]
+        rivals = policies | {f"{rows} rows": Policy.beside(own, usual_drafters(own, head), rows) for rows in sizes}
+        for policy in rivals.values():
+            policy.totals.clear()
         for start in range(0, max(args.count, load), load):
             group = prompts[start : start + load]
-            decode(engine, own, group, 1)
-            for name, runner in runners.items():
-                totals[name] += decode(engine, runner, group, args.max_tokens)
-        rates = (f"{name} {1e6 * total['tokens'] / total['us']:.0f}" for name, total in totals.items())
-        rows = 1 + totals["controller"]["drafted"] / totals["controller"]["roots"]
-        print(f"{load:2} clients, tokens/s: {', '.join(rates)}; the controller's trees had {rows:.1f} rows", flush=True)
+            race([Policy(own)], group, 1)
+            race(list(rivals.values()), group, args.max_tokens)
+        for name, policy in rivals.items():
+            print(f"{load:2} clients, {name:13} {policy.describe()}", flush=True)
 
 
 if __name__ == "__main__":
