@@ -83,7 +83,7 @@ class Controller:
         frontier = [tree.root for tree in trees if self.most_nodes(tree) > 0 and tree.max_depth > 0]
         while frontier:
             self.followers.each(self.ask, frontier, price, floors)
-            parents, frontier = frontier, []
+            parents, frontier = [node for node in frontier if node.children], []
             for tree, siblings in groupby(parents, attrgetter("tree")):
                 born: list[Node] = []
                 for parent in siblings:
@@ -142,6 +142,8 @@ class Controller:
             for tree, nodes in candidates.items()
             for node in nodes
         }
+        if not worth:
+            return []
         ranked = sorted(worth, key=worth.__getitem__, reverse=True)
         gain, best, budget = 0.0, -price * self.costs.seconds(base_rows), 0
         for count, node in enumerate(ranked, 1):

@@ -80,6 +80,17 @@ def test_a_useless_drafter_is_only_probed_until_it_recovers():
     assert rows(simulate(controller, [0.9], 400)) > 8
 
 
+class Mumbler(Boaster):
+    def expand(self, nodes):
+        return [[Offer(1, 0.0001), Offer(0, 0.001)] for _ in nodes]
+
+
+def test_long_shots_are_ignored_but_a_modest_drafter_is_found_out():
+    history = simulate(Controller(Followers([Mumbler()]), StepCosts(FREE_TO_16), None, 4), [0.9], 400)
+    assert rows(history) > 8
+    assert all(list(trees[0].root.children) == [0] for trees in history)
+
+
 @pytest.mark.parametrize("chance", [0.4, 0.7, 0.95])
 def test_chances_follow_the_target_and_not_the_drafters_word(chance):
     history = simulate(make_controller(FREE_TO_16), [chance] * 2, 500)
