@@ -43,18 +43,18 @@ class Cluster:
 
     async def run(self, on_ready: Callable[[ModelInfo], None], on_step: Callable[[StepStats], None]) -> NoReturn:
         self._on_ready, self._on_step = on_ready, on_step
-        try:
-            async with self._mailbox.open() as letters:
+        async with self._mailbox.open() as letters:
+            try:
                 while True:
                     for letter in await letters.take():
                         self._read(letter)
                     await self._take_stock()
-        except RayError as error:
-            raise UserError(f"lost the Ray cluster: {type(error).__name__}") from None
-        finally:
-            if self._shared:  # a private Ray ends with this process
-                with suppress(RayError, TimeoutError):
-                    await asyncio.to_thread(serve.delete, self._name)
+            except RayError as error:
+                raise UserError(f"lost the Ray cluster: {type(error).__name__}") from None
+            finally:
+                if self._shared:  # a private Ray ends with this process
+                    with suppress(RayError, TimeoutError):
+                        await asyncio.to_thread(serve.delete, self._name)
 
     def submit(self, request: Request, deliver: Deliver) -> None:
         entry = Unfinished(request, deliver)

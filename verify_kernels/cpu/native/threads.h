@@ -97,8 +97,8 @@ class Team {
             const char* weights = upcoming.load(std::memory_order_relaxed);
             int64_t gap = upcoming_stream_bytes.load(std::memory_order_relaxed);
             if (std::exchange(known, weights) != weights) read = 0;
-            for (Prefetch ahead(weights + gap * thread / size + read, gap, 2 * gap, 64, 1); weights && read < MOST_AHEAD && idle(); read += 64)
-                ahead.next();
+            int64_t most = weights && thread < size ? std::min<int64_t>(MOST_AHEAD, gap / size) : 0;
+            for (; read < most && idle(); read += 64) Prefetch(weights + gap * thread / size + read, gap, 2 * gap, 64, 1).next();
             auto bedtime = std::chrono::steady_clock::now() + AWAKE;
             for (int turn = 0; idle(); turn++)
                 if (thread >= size || (relax(turn) && std::chrono::steady_clock::now() > bedtime)) jobs.wait(seen);
