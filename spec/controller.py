@@ -44,10 +44,7 @@ class Controller:
             return
         start_s = time.perf_counter()
         price = self.price(trees)
-        # What a row costs among those that are usually bought. The slope above them would rule out rows that are free.
-        usual = other_rows + len(trees) * self.rows
-        low, high = max(other_rows + len(trees), usual / 2), usual + 1
-        row_s = (self.costs.seconds(high) - self.costs.seconds(low)) / (high - low)
+        row_s = self.row_cost_s(other_rows + len(trees), other_rows + len(trees) * self.rows)
         floors = {tree: max(price * (row_s + self.costs.row_s(tree.position)), LEAST_REACH) for tree in trees}
         candidates = self.grow(trees, price, floors)
         if self.fixed_rows:
@@ -70,6 +67,15 @@ class Controller:
 
     def most_nodes(self, tree: Tree) -> int:
         return min(tree.room, self.fixed_rows or tree.room) - 1
+
+    def row_cost_s(self, base: int, usual: float) -> float:
+        """What a row costs among those that are usually bought. The slope above them would rule out free rows.
+
+        Rows do not get cheaper as a batch fills, so a gentle slope after a steep one is only noise in the timings.
+        """
+        top_s = self.costs.seconds(usual + 1)
+        lows = max(base, usual / 2), max(1, usual / 4)
+        return max((top_s - self.costs.seconds(low)) / (usual + 1 - low) for low in lows)
 
     def price(self, trees: list[Tree]) -> float:
         """Tokens per second, if this batch did as well as recent ones. Plain decoding sets the least."""

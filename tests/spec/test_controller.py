@@ -70,6 +70,13 @@ def test_a_full_batch_gets_no_trees_and_a_quiet_one_gets_them_back():
     assert rows(simulate(controller, [0.8])) > 8
 
 
+def test_one_lucky_timing_does_not_make_a_full_batch_draft():
+    controller = make_controller({1: 1.0, 4: 1.05, 8: 2.1, 32: 8.4, 64: 12.0})
+    [drafter] = controller.followers.drafters
+    simulate(controller, [0.8] * 32, 240)
+    assert drafter.calls <= 12
+
+
 def test_a_useless_drafter_is_only_probed_until_it_recovers():
     controller = make_controller(FREE_TO_16)
     [drafter] = controller.followers.drafters
