@@ -16,6 +16,7 @@ from draftwood.training.batches import Batch
 class Depth(NamedTuple):
     rows: Tensor  # [chains], the row whose label each chain predicts here
     logits: Tensor  # [chains, candidates]
+    state_error: Tensor | float = 0.0  # see `add_reader`
 
 
 # Given a depth's guesses, returns which of its chains go on, as a mask. Chains that reach their text's end stop anyway.
@@ -53,6 +54,15 @@ class TrainableHead(nn.Module):
             # The target's channels differ in size a thousandfold. `fc` learns on even ones, and takes the scale back.
             module.weight = nn.Parameter(weight / feature_scale if name == "fc" else weight)
             self.add_module(name, module)
+        self.reader: nn.Parameter | None = None
+
+    def add_reader(self) -> None:
+        """Also guess the target's last tapped state, through a matrix that only training has.
+
+        A label says little more than one token, and a state says hundreds of numbers, which counts when data is scarce.
+        """
+        shape = self.shape.target_hidden_size, self.shape.hidden_size
+        self.reader = nn.Parameter(torch.eye(*shape, device=self.embedding.device) / 2)
 
     def weights(self) -> dict[str, Tensor]:
         weights = {name: self.get_submodule(name).get_parameter("weight").detach() for name in self.shape.shapes()}
@@ -77,13 +87,22 @@ class TrainableHead(nn.Module):
             normed = self.post_attention_layernorm(hidden)
             hidden = hidden + self.down_proj(F.silu(self.gate_proj(normed)) * self.up_proj(normed))
             normed = self.norm(hidden)
-            results.append(Depth(roots + depth, F.linear(normed, output).float()))
+            rows = roots + depth
+            results.append(Depth(rows, F.linear(normed, output).float(), self._state_error(hidden, rows, batch)))
             going = judge(results[-1]) & (batch.left[roots] > depth)
             if depth + 1 == depths or not going.any():
                 break
             roots, own, hidden = roots[going], own[:, going], (normed if self.shape.norm_output else hidden)[going]
             joined = self._join(batch.tokens[roots + depth + 1], hidden)
         return results
+
+    def _state_error(self, hidden: Tensor, rows: Tensor, batch: Batch) -> Tensor | float:
+        if self.reader is None or not torch.is_grad_enabled():
+            return 0.0
+        width, followed = self.shape.target_hidden_size, batch.left[rows] > 0  # a row's label comes from the next state
+        states = batch.features[rows + followed, -width:] * self.feature_scale[-width:]
+        guesses = F.linear(F.rms_norm(hidden, hidden.shape[1:]), self.reader).float()
+        return (F.smooth_l1_loss(guesses, states, reduction="none").mean(1) * followed).mean()
 
     def _join(self, tokens: Tensor, features: Tensor) -> Tensor:
         return torch.cat([self.input_layernorm(self.embedding[tokens].float()), self.hidden_norm(features)], 1)

@@ -40,7 +40,7 @@ class Objective:
         self.known = vocabulary.new_zeros(vocab_size, dtype=torch.bool).index_fill(0, vocabulary, True)
 
     def losses(self, model: nn.Module, batch: Batch, depths: int) -> list[Tensor]:
-        """The mean at each depth."""
+        """The mean at each depth, with any error in the guessed states."""
         labels = (batch.label_logprobs / self.label_temperature).softmax(1)
         rare = self.vocabulary[torch.randint(len(self.vocabulary), (RANDOM_CANDIDATES,))]
         likely = batch.label_ids[batch.roots][labels[batch.roots] > LABEL_FLOOR]
@@ -54,7 +54,9 @@ class Objective:
             rows = depth.rows
             wanted = torch.cat([columns[rows], next_columns[rows, None]], 1).clamp(min=0)
             logprobs = depth.logits.log_softmax(1).gather(1, wanted)
-            losses.append(-(labels[rows] * logprobs[:, :-1]).sum(1).mean())
+            losses.append(
+                -(labels[rows] * logprobs[:, :-1]).sum(1).mean() + self.recipe.state_weight * depth.state_error
+            )
             # Depth is costly, and a chain that the draft would have lost is never verified deeper.
             log_reach[rows + 1] = reach = log_reach[rows] + logprobs[:, -1].detach()
             scores = reach / 2 - torch.empty_like(reach).exponential_().log()

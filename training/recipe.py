@@ -14,7 +14,7 @@ from draftwood.spec.request import MAX_LOGPROBS
 
 FORMAT_VERSION = 1
 PRESETS = ("cpu", "gpu")
-MAY_BE_ZERO = ("minutes", "temperatures", "weight_decay", "seed", "checkpoint_s")
+MAY_BE_ZERO = ("minutes", "temperatures", "weight_decay", "seed", "checkpoint_s", "state_weight")
 AT_MOST = {"capture_share": 0.95, "depth_share": 1, "label_tokens": MAX_LOGPROBS, "temperatures": 100}
 
 
@@ -23,7 +23,7 @@ class Recipe:
     minutes: float = 0  # for the whole run; 0 leaves only `answer_tokens` and `epochs` to end it
     seed: int = 0
 
-    capture_share: float = 0.42  # of the minutes
+    capture_share: float = 0.5  # of the minutes
     answer_tokens: int = 4_000_000  # capture stops here
     max_answer_tokens: int = 160
     max_positions: int = 2048  # of a prompt and its answer; longer prompts lose their middle
@@ -43,11 +43,13 @@ class Recipe:
     lora_rank: int = 32
     weight_decay: float = 0.15
     label_temperature: float = 0.5
-    unroll: tuple[int, ...] = (2, 3, 4)  # depths trained in each equal share of the run
+    unroll: tuple[int, ...] = (2, 2, 3)  # depths trained in each equal share of the run
     depth_weight: float = 0.7  # of each depth's loss against the one above
     depth_share: float = 0.6  # of a depth's chains that go on to the next; those that would be reached go first
+    state_weight: float = 10  # of a new head's second loss, for imitating the target's last tapped state
     vocabulary: int = 3072  # frequent tokens in the softmax, beside those in the batch
     rope_theta: float = 1e7  # high, so that half of each key hardly turns and can match content at any distance
+    mlp_share: float = 0.5  # of the target's width; little data cannot fill more, and less trains and drafts sooner
     structured_start: bool = True
     checkpoint_s: float = 60
 

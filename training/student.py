@@ -1,5 +1,6 @@
 """The head that a run trains: a new one, a draft continued, or an adapter on a draft."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,7 @@ class Student:
             self.head = base if "lm_head" in own else replace(base, vocabulary=self.frequent)
         else:
             config = new_config(target.architecture, recipe.rope_theta, recipe.max_positions)
+            config = replace(config, intermediate_size=math.ceil(recipe.mlp_share * config.intermediate_size))
             norm = target.tensor("model.norm.weight")
             self.frequent = by_frequency(counts, torch.arange(len(counts)), 1000)
             if recipe.structured_start:
@@ -72,6 +74,8 @@ class Student:
                 label_temperature=recipe.label_temperature,
             )
         self.bare = TrainableHead(self.head, embedding.to(device), output.to(device), scale.to(device))
+        if recipe.state_weight and not base:  # an untrained reader would only disturb a trained draft
+            self.bare.add_reader()
         self.model: nn.Module = self.bare
         if plan.lora:
             from peft import LoraConfig, PeftModel  # takes seconds
