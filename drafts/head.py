@@ -5,6 +5,7 @@ target's true features, whether or not it is drafting. So prefix sharing, preemp
 care here.
 """
 
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -65,7 +66,7 @@ class Head:
         shape = LlamaConfig(head_dim=config.head_dim, rope_parameters=dict(config.rope_parameters))
         rope = Rope.of(shape, head.name).table(max_len, kernels.device)
         # It never learned distances past its training context, so it looks no further back.
-        window = max(config.max_positions, 64)
+        self.window = window = max(config.max_positions, 128)
         self.spec = AttentionSpec(config.heads, config.kv_heads, config.head_dim, rope, window, first_key=1)
 
     def page_bytes(self, kv_dtype: str) -> int:
@@ -74,7 +75,12 @@ class Head:
     def allocate(self, pages: int, kv_dtype: str = "auto") -> None:
         self.cache = self.kernels.kv_cache(1, pages, self.spec.kv_heads, self.spec.head_dim, kv_dtype)
         self.attention = self.cache.attention(0, self.spec)
-        self.block = self.kernels.fuse([Block(self.qkv, self.attention, self.out, self.gate_up, self.down)])
+        # Once the start of the text is out of sight, the far half of the window only makes its guesses worse.
+        near = self.cache.attention(0, replace(self.spec, window=self.window // 2))
+        self.block, self.near_block = (
+            self.kernels.fuse([Block(self.qkv, attention, self.out, self.gate_up, self.down)])
+            for attention in (self.attention, near)
+        )
 
     def features(self, states: list[Tensor], rows: list[int] | None = None) -> Tensor:
         """Those rows of the tapped states -> [rows, hidden]"""
@@ -88,10 +94,10 @@ class Head:
     def remember(self, features: Tensor, tokens: Tokens, batch: Batch) -> None:
         self.attention.store(self.kv(self.inputs(features, tokens)), batch)
 
-    def __call__(self, features: Tensor, tokens: Tokens, batch: Batch) -> tuple[Tensor, Tensor]:
+    def __call__(self, features: Tensor, tokens: Tokens, batch: Batch, near: bool = False) -> tuple[Tensor, Tensor]:
         """The next features, and logits over `vocabulary.tokens`. May overwrite `features`."""
         x = self.kernels.rms_norm(features, self.feature_norm).float() if self.config.norm_before_residual else features
-        self.block(self.inputs(features, tokens), x, batch)
+        (self.near_block if near else self.block)(self.inputs(features, tokens), x, batch)
         logits = self.vocabulary.linear(x)
         return (self.kernels.rms_norm(x, self.last_norm).float() if self.config.norm_output else x), logits
 
@@ -162,7 +168,8 @@ class HeadDrafter:
             self.model.vocabulary.include(t for s in sequences for t in s.tokens[self.included.get(s, 0) :])
             self.included |= {sequence: len(sequence.tokens) for sequence in sequences}
         batch = Batch.of(self.scratch.place(nodes), self.kernels.device)
-        self.features, logits = self.model(features, [node.token for node in nodes], batch)
+        near = 2 * sum(node.tree.position > self.model.window for node in nodes) > len(nodes)  # one window a pass
+        self.features, logits = self.model(features, [node.token for node in nodes], batch, near)
         self.row_of = {node: row for row, node in enumerate(nodes)}
         ranking, tokens = self.kernels.rank(logits, considered(nodes)), self.model.vocabulary.tokens
         ranking = ranking._replace(tokens=[[tokens[row] for row in rows] for rows in ranking.tokens])

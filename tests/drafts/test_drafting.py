@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from draftwood.drafts.checkpoint import load_head
-from draftwood.drafts.head import HeadDrafter
+from draftwood.drafts.head import Head, HeadDrafter
 from draftwood.drafts.scratch import CONSIDERED
 from draftwood.drafts.shipped import shipped_draft
 from draftwood.drafts.vocabulary import Vocabulary, frequent_rows
@@ -17,9 +17,11 @@ from draftwood.spec.errors import UserError
 from draftwood.spec.request import Request, Sampling
 from draftwood.spec.tokenizer import Tokenizer
 from draftwood.spec.tree import Tree
+from draftwood.verify_kernels.batch import Batch, Rows
 from draftwood.verify_kernels.interface import Norm
 from draftwood.verify_kernels.reference import ReferenceKernels
 from tests.engines import drive, make_engine
+from tests.heads import random_head
 from tests.models import SMALL, tiny_model
 
 EXPECTED = json.loads((Path(__file__).parent / "expected_360m.json").read_text())
@@ -107,3 +109,22 @@ def test_a_larger_target_gets_a_larger_vocabulary(engine):
     shape = engine.model.architecture
     larger = replace(shape, intermediate_size=14336, heads=32, kv_heads=8, head_dim=128)
     assert [frequent_rows(s) for s in (replace(shape, intermediate_size=64), shape, larger)] == [4096, 8192, 32768]
+
+
+def test_past_its_training_context_a_head_sees_only_the_near_half(tiny_llama):
+    target = make_engine(tiny_llama).model
+    head = random_head(target.checkpoint, max_positions=128)
+    served = Head(head, target, 256, "none")
+    served.allocate(16)
+    features, pages = torch.randn(200, head.config.hidden_size), range(16)
+
+    def logits(changed_key, near):
+        tokens = [9 if key == changed_key else 5 for key in range(1, 200)]
+        served.remember(features[:199], tokens, Batch.of([Rows.chain(pages, 1, 199)], features.device))
+        return served(features[199:].clone(), [5], Batch.of([Rows.chain(pages, 200, 1)], features.device), near)[1]
+
+    def sees(key, near):
+        return not torch.equal(logits(key, near), logits(None, near))
+
+    assert [sees(key, near=False) for key in (72, 73, 137)] == [False, True, True]
+    assert [sees(key, near=True) for key in (73, 136, 137)] == [False, False, True]
