@@ -87,6 +87,9 @@ def distill(plan: Plan, started: float | None = None) -> None:
             monitor.keep(staging, card)
             workspace.publish()
             monitor.say(f"done; serve it with: draftwood serve {plan.model} --draft {plan.out}")
+    # If the wrapped model outlived the process group, freeing it would join gloo's threads while they wait for the GIL.
+    del trainer
+    accelerator.free_memory()
     accelerator.end_training()
 
 

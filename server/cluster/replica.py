@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -136,11 +137,13 @@ class Replica:
     async def _post_letters(self) -> None:
         """One at a time, which keeps them in order."""
         name = serve.get_replica_context().replica_id.unique_id
-        while True:
-            items = await self._outbox.take()
-            posted, self._posted = self._posted, asyncio.Event()
-            await self._sender.post(Letter(name, self._decodes, self._info if self._engine.ready else None, items))
-            posted.set()
+        with suppress(OSError, EOFError):
+            while True:
+                items = await self._outbox.take()
+                posted, self._posted = self._posted, asyncio.Event()
+                await self._sender.post(Letter(name, self._decodes, self._info if self._engine.ready else None, items))
+                posted.set()
+        await asyncio.sleep(LAST_WORDS_S)  # the front end is leaving, and Ray would report this exit as a crash
 
 
 async def fetch(pool: DeploymentHandle, request: Export) -> tuple[Parcel, int]:
