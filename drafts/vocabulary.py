@@ -13,8 +13,7 @@ LEAST_FREQUENT, MOST_FREQUENT = 4096, 32768
 
 def frequent_rows(target: Architecture) -> int:
     """A dearer target affords a dearer draft: a power of two, for up to a 32nd of the weights in its layers."""
-    rows = target.layers * (3 * target.intermediate_size + 2 * (target.heads + target.kv_heads) * target.head_dim)
-    return min(max(1 << rows.bit_length() >> 6, LEAST_FREQUENT), MOST_FREQUENT)
+    return min(max(1 << target.layer_rows.bit_length() >> 6, LEAST_FREQUENT), MOST_FREQUENT)
 
 
 class Vocabulary:

@@ -42,8 +42,7 @@ def in_turns(works: Mapping[K, Callable[[], object]], rounds: int) -> dict[K, fl
 
 
 def weight_count(arch: Architecture) -> int:
-    layer = 3 * arch.intermediate_size + 2 * (arch.heads + arch.kv_heads) * arch.head_dim
-    return arch.hidden_size * (arch.layers * layer + arch.vocab_size)
+    return arch.hidden_size * (arch.layer_rows + arch.vocab_size)
 
 
 def forward(model: Model, rows: int, keys: int) -> None:

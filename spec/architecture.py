@@ -29,6 +29,11 @@ class Architecture:
     tied: bool
     dtype: torch.dtype
 
+    @property
+    def layer_rows(self) -> int:
+        """The weights of all layers, counted in rows of `hidden_size`."""
+        return self.layers * (3 * self.intermediate_size + 2 * (self.heads + self.kv_heads) * self.head_dim)
+
     @classmethod
     def read(cls, folder: Path, name: str) -> "Architecture":
         from transformers import AutoConfig

@@ -5,14 +5,13 @@ calls, as a message through Ray costs milliseconds. A replica posts one letter f
 """
 
 import asyncio
-import pickle
 import secrets
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Generic, NamedTuple, TypeVar
 
-from draftwood.server.wire import LENGTH, pack
+from draftwood.server.wire import Unpacker, pack
 from draftwood.spec.errors import UserError
 from draftwood.spec.report import Output, StepStats
 from draftwood.spec.request import ModelInfo
@@ -85,10 +84,13 @@ class Mailbox:
         try:
             with suppress(OSError, EOFError):
                 key = await asyncio.wait_for(reader.readexactly(len(self.address.key)), GREETING_S)
-                while secrets.compare_digest(key, self.address.key):
-                    [size] = LENGTH.unpack(await reader.readexactly(LENGTH.size))
-                    self._letters.put(pickle.loads(await reader.readexactly(size)))
-                    caller.write(RECEIPT)
+                if not secrets.compare_digest(key, self.address.key):
+                    return
+                unpacker = Unpacker()
+                while data := await reader.read(1 << 16):
+                    for letter in unpacker.feed(data):
+                        self._letters.put(letter)
+                        caller.write(RECEIPT)
         finally:
             self._callers.remove(caller)
             caller.close()
