@@ -3,7 +3,6 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
-PACKAGES := configs drafts evals server spec training verify_kernels
 
 .PHONY: install serve test test-cluster test-exchange test-gateways soak lint fuzz
 
@@ -52,10 +51,7 @@ MINUTES ?= 10
 soak: $(INSTALLED)
 	$(BIN)/python -m tests.soak --minutes $(MINUTES) $(ARGS)
 
-# mypy reads the package as it is installed, from a tree of links.
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p build/typed/draftwood
-	ln -sfn $(abspath $(PACKAGES) $(wildcard draftwood/*.py) draftwood/commands) build/typed/draftwood/
-	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --package draftwood
+	$(BIN)/mypy

@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 CARD_FILE = "card.json"
 EMBEDDING = "model.embed_tokens.weight"
 
-Card = dict[str, Any]
+DraftCard = dict[str, Any]
 
 
 def fingerprint(embedding: Tensor) -> str:
@@ -44,7 +44,7 @@ def check_version(record: dict[str, Any], newest: int, path: Path) -> None:
         raise UserError(f"{path} has format version {version}, and this draftwood reads up to {newest}: upgrade it")
 
 
-def read_card(folder: Path) -> Card:
+def read_card(folder: Path) -> DraftCard:
     """The folder's card. Other people's checkpoints have none, which gives an empty one."""
     path = folder / CARD_FILE
     if not path.is_file():
@@ -54,6 +54,6 @@ def read_card(folder: Path) -> Card:
     return card
 
 
-def write_card(folder: Path, card: Card) -> None:
+def write_card(folder: Path, card: DraftCard) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **card}, indent=2, ensure_ascii=False)
     (folder / CARD_FILE).write_text(text + "\n", encoding="utf-8")

@@ -2,21 +2,21 @@
 
 import torch
 
-from draftwood.drafts.checkpoint import check_target, is_head, load_head
-from draftwood.drafts.head import HeadDrafter
-from draftwood.drafts.lookup import Lookup, Prediction
+from draftwood.drafts.draft_model import ModelDrafter
+from draftwood.drafts.eagle3.checkpoint import check_target, is_head, load_head
+from draftwood.drafts.eagle3.drafter import Eagle3Drafter
+from draftwood.drafts.ngram import NgramDrafter, PredictionDrafter
 from draftwood.drafts.shipped import shipped_draft
-from draftwood.drafts.small_model import ModelDrafter
-from draftwood.spec.assembly import assemble, context_length, uses_graphs
-from draftwood.spec.checkpoint import Checkpoint
+from draftwood.spec.build import assemble, context_length, uses_graphs
 from draftwood.spec.config import EngineConfig
-from draftwood.spec.drafter import Drafter
 from draftwood.spec.engine import Engine
 from draftwood.spec.errors import UserError
-from draftwood.spec.hub import find
-from draftwood.spec.model import Model
+from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.models.hub import find
+from draftwood.spec.models.model import Model
 from draftwood.spec.parallel.leader import LeaderModel
-from draftwood.spec.tokenizer import Tokenizer
+from draftwood.spec.speculation.drafter import Drafter
+from draftwood.spec.text.tokenizer import Tokenizer
 from draftwood.verify_kernels.backends import load_kernels
 from draftwood.verify_kernels.interface import Kernels
 
@@ -34,18 +34,18 @@ def build_engine(config: EngineConfig) -> Engine:
 def attach_drafters(config: EngineConfig, target: Model) -> Engine:
     if config.draft == "off":
         return assemble(config, target, [], "off")
-    copiers: list[Drafter] = [Prediction(), Lookup()]
+    copiers: list[Drafter] = [PredictionDrafter(), NgramDrafter()]
     source = shipped_draft(target.checkpoint) if config.draft == "auto" else config.draft
     if source is None or source == "lookup":
         why = "" if source else " (no draft ships for this model; `draftwood distill` makes one)"
         return assemble(config, target, copiers, f"lookup{why}")
 
     max_len, quantize = context_length(config, target.checkpoint), draft_precision(config, target.kernels)
-    drafter: HeadDrafter | ModelDrafter
+    drafter: Eagle3Drafter | ModelDrafter
     if is_head(find(source)):
         head = load_head(source, target.checkpoint)
         check_target(head, target.checkpoint)
-        drafter = HeadDrafter(head, target, max_len, config.tree_width, quantize)
+        drafter = Eagle3Drafter(head, target, max_len, config.tree_width, quantize)
         words = "the shipped head for this model" if config.draft == "auto" else f"the head {source}"
     else:
         small = Checkpoint.open(source)
@@ -59,7 +59,7 @@ def attach_drafters(config: EngineConfig, target: Model) -> Engine:
     return assemble(config, target, [*copiers, guesser], f"{words}, with lookup", [drafter.model])
 
 
-def placed(drafter: HeadDrafter | ModelDrafter, config: EngineConfig, target: Model) -> Drafter:
+def placed(drafter: Eagle3Drafter | ModelDrafter, config: EngineConfig, target: Model) -> Drafter:
     """The drafter itself, or its form for the device where steps replay graphs."""
     if not uses_graphs(config, target):
         return drafter

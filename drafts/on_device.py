@@ -4,17 +4,17 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from draftwood.drafts.head import HeadDrafter
-from draftwood.drafts.small_model import ModelDrafter
-from draftwood.spec.drafter import Commit, Offer
-from draftwood.spec.graphs.growth import GUESSES, Verified
-from draftwood.spec.model import Model
-from draftwood.spec.sequence import Sequence
-from draftwood.spec.tree import Node
+from draftwood.drafts.draft_model import ModelDrafter
+from draftwood.drafts.eagle3.drafter import Eagle3Drafter
+from draftwood.spec.models.model import Model
+from draftwood.spec.runners.cuda_graph.tree_builder import GUESSES, Verified
+from draftwood.spec.scheduling.sequence import Sequence
+from draftwood.spec.speculation.drafter import Commit, Proposal
+from draftwood.spec.speculation.tree import Node
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, Batch
 from draftwood.verify_kernels.triton.backend import TritonKernels
 from draftwood.verify_kernels.triton.cache import TritonCache
-from draftwood.verify_kernels.triton.card import upload
+from draftwood.verify_kernels.triton.device import upload
 from draftwood.verify_kernels.triton.sampling import foresee
 
 
@@ -26,13 +26,13 @@ class OnDevice:
 
     def __init__(self, target: Model, tokens: list[int]) -> None:
         assert isinstance(target.kernels, TritonKernels)
-        self.card = target.kernels.card
+        self.gpu = target.kernels.gpu
         self.tokens = upload(tokens, target.kernels.device)  # of each logit
 
     def can_expand(self, node: Node) -> bool:
         return False
 
-    def expand(self, nodes: list[Node]) -> list[list[Offer]]:
+    def expand(self, nodes: list[Node]) -> list[list[Proposal]]:
         return [[] for _ in nodes]
 
     def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
@@ -41,19 +41,23 @@ class OnDevice:
     def release(self, sequence: Sequence) -> None:
         """It keeps nothing for a sequence."""
 
-    def offers(self, logits: Tensor, batch: Batch, draws: Tensor) -> tuple[Tensor, Tensor]:
-        """`make_offers`, for tensors."""
+    def proposals(self, logits: Tensor, batch: Batch, draws: Tensor) -> tuple[Tensor, Tensor]:
+        """`make_proposals`, for tensors."""
         values, columns = logits.log_softmax(1).topk(GUESSES)
         tokens = self.tokens[columns]
-        scores = values + foresee(self.card, tokens, draws, batch)
+        scores = values + foresee(self.gpu, tokens, draws, batch)
         return tokens, scores.softmax(1) * values.exp().sum(1, keepdim=True)
 
 
-class DeviceHead(OnDevice):
+class DeviceEagle3Drafter(OnDevice):
     name = "head"
 
-    def __init__(self, drafter: HeadDrafter, target: Model) -> None:
-        self.model, self.taps, self.feature_size = drafter.model, drafter.taps, drafter.model.config.hidden_size
+    def __init__(self, drafter: Eagle3Drafter, target: Model) -> None:
+        self.model, self.aux_layers, self.feature_size = (
+            drafter.model,
+            drafter.aux_layers,
+            drafter.model.config.hidden_size,
+        )
         self.vocabulary = self.model.vocabulary
         self.known: set[Sequence] = set()  # whose earlier tokens the vocabulary has seen, cached ones too
         super().__init__(target, self.vocabulary.tokens)
@@ -71,21 +75,21 @@ class DeviceHead(OnDevice):
         self.known.discard(sequence)
 
     def follow(self, step: Verified) -> Tensor:
-        features = self.model.features([step.states[tap] for tap in self.taps])
+        features = self.model.features([step.states[layer] for layer in self.aux_layers])
         following = replace(step.batch, positions=step.batch.positions + 1, slots=step.drawn_slots)
         self.model.remember(features, step.drawn, following)
         return features
 
     def guess(self, features: Tensor, tokens: Tensor, batch: Batch, draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         features, logits = self.model(features, tokens, batch)
-        return features, *self.offers(logits, batch, draws)
+        return features, *self.proposals(logits, batch, draws)
 
 
-class DeviceModel(OnDevice):
+class DeviceModelDrafter(OnDevice):
     """It computes the same rows as the target and keeps the same paths, so it is never behind."""
 
     name = "model"
-    taps: tuple[int, ...] = ()
+    aux_layers: tuple[int, ...] = ()
     feature_size = 1  # unused: all that it knows is in its keys
 
     def __init__(self, drafter: ModelDrafter, target: Model) -> None:
@@ -102,9 +106,13 @@ class DeviceModel(OnDevice):
         return hidden[:, :1]
 
     def guess(self, features: Tensor, tokens: Tensor, batch: Batch, draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = self.model.head(self.hidden(tokens, batch))[:, : len(self.tokens)]
-        return features, *self.offers(logits, batch, draws)
+        logits = self.model.lm_head(self.hidden(tokens, batch))[:, : len(self.tokens)]
+        return features, *self.proposals(logits, batch, draws)
 
 
-def on_device(drafter: HeadDrafter | ModelDrafter, target: Model) -> DeviceHead | DeviceModel:
-    return DeviceHead(drafter, target) if isinstance(drafter, HeadDrafter) else DeviceModel(drafter, target)
+def on_device(drafter: Eagle3Drafter | ModelDrafter, target: Model) -> DeviceEagle3Drafter | DeviceModelDrafter:
+    return (
+        DeviceEagle3Drafter(drafter, target)
+        if isinstance(drafter, Eagle3Drafter)
+        else DeviceModelDrafter(drafter, target)
+    )

@@ -6,13 +6,13 @@ from operator import attrgetter
 
 import numpy as np
 
-from draftwood.spec.drafter import Offer
-from draftwood.spec.tree import Node, Tree
+from draftwood.spec.speculation.drafter import Proposal
+from draftwood.spec.speculation.tree import Node, Tree
 from draftwood.verify_kernels.batch import Rows
 from draftwood.verify_kernels.interface import Ranking
 from draftwood.verify_kernels.noise import gumbel
 
-OFFERS = 5
+PROPOSALS = 5
 CONSIDERED = 12  # when sampling, noise may lift any of these into the offers
 
 
@@ -45,14 +45,17 @@ class Scratch:
 
 
 def considered(nodes: list[Node]) -> int:
-    return CONSIDERED if any(node.tree.sequence.sampler.draw.temperature for node in nodes) else OFFERS
+    return CONSIDERED if any(node.tree.sequence.sampler.metadata.temperature for node in nodes) else PROPOSALS
 
 
-def make_offers(nodes: list[Node], ranking: Ranking) -> list[list[Offer]]:
-    draws = [node.tree.sequence.sampler.draw for node in nodes]
+def make_proposals(nodes: list[Node], ranking: Ranking) -> list[list[Proposal]]:
+    draws = [node.tree.sequence.sampler.metadata for node in nodes]
     if not any(draw.temperature for draw in draws):
         return [
-            [Offer(token, min(math.exp(logit - log_total), 1.0)) for token, logit in zip(tokens, logits, strict=True)]
+            [
+                Proposal(token, min(math.exp(logit - log_total), 1.0))
+                for token, logit in zip(tokens, logits, strict=True)
+            ]
             for tokens, logits, log_total in zip(*ranking, strict=True)
         ]
     # The target's noise at each position is known in advance, so guess the winner of the same race.
@@ -63,6 +66,6 @@ def make_offers(nodes: list[Node], ranking: Ranking) -> list[list[Offer]]:
     chances = np.exp(scores - scores.max(1, keepdims=True))
     chances *= (np.minimum(np.exp(logprobs).sum(1), 1.0) / chances.sum(1))[:, None]
     return [
-        [Offer(token, chance) for chance, token in sorted(zip(*row, strict=True), reverse=True)[:OFFERS]]
+        [Proposal(token, chance) for chance, token in sorted(zip(*row, strict=True), reverse=True)[:PROPOSALS]]
         for row in zip(chances.tolist(), ranking.tokens, strict=True)
     ]

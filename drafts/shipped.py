@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from draftwood.drafts.card import CARD_FILE, read_card
-from draftwood.drafts.checkpoint import SHIPPED, target_fingerprint
-from draftwood.spec.checkpoint import Checkpoint
+from draftwood.drafts.eagle3.checkpoint import SHIPPED, target_fingerprint
+from draftwood.spec.models.checkpoint import Checkpoint
 
 
 def shipped_draft(target: Checkpoint) -> Path | None:

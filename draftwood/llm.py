@@ -9,15 +9,15 @@ from typing import Any, overload
 
 import msgspec
 
-from draftwood.server.bodies import GenerateBody
-from draftwood.server.choice import Choice
-from draftwood.server.decoding import convert
-from draftwood.server.formats.generate import plain_choice
-from draftwood.server.translator import Translator
-from draftwood.server.worker import load_engine
+from draftwood.server.engine_client.worker import load_engine
+from draftwood.server.protocol.bodies import GenerateBody
+from draftwood.server.protocol.choice import Choice
+from draftwood.server.protocol.generate import plain_choice
+from draftwood.server.protocol.input_processor import InputProcessor
+from draftwood.server.protocol.json_body import convert
 from draftwood.spec.config import DEFAULT_MODEL, EngineConfig
 from draftwood.spec.errors import RequestError, UserError
-from draftwood.spec.tokenizer import Tokenizer
+from draftwood.spec.text.tokenizer import Tokenizer
 from draftwood.verify_kernels.errors import UnsupportedError
 
 Prompt = str | list[int]
@@ -47,7 +47,7 @@ class LLM:
             self._engine = load_engine(config)
         except UnsupportedError as error:
             raise UserError(str(error)) from None
-        self._translator = Translator(tokenizer, self._engine.info)
+        self._processor = InputProcessor(tokenizer, self._engine.info)
         self._running: dict[str, Choice] = {}
         self._errors: dict[Choice, str] = {}
         self._dropped: list[Choice] = []
@@ -79,7 +79,7 @@ class LLM:
             raise RequestError(f"{wrong[0]} is not supported", wrong[0])
         if isinstance(biases := options.get("logit_bias"), dict):  # JSON's keys are text, and Python's need not be
             options = options | {"logit_bias": {str(token): bias for token, bias in biases.items()}}
-        return plain_choice(convert({field: prompt, **options}, GenerateBody), self._translator)
+        return plain_choice(convert({field: prompt, **options}, GenerateBody), self._processor)
 
     def _complete(self, field: str, given: Any, batch: bool, options: dict[str, Any]) -> Completion | list[Completion]:
         choices = [self._choice(field, prompt, options) for prompt in (given if batch else [given])]

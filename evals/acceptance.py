@@ -7,8 +7,8 @@ from hashlib import sha256
 from typing import TYPE_CHECKING, NamedTuple
 
 from draftwood.spec.errors import UserError
-from draftwood.spec.report import TraceNode
-from draftwood.spec.request import Request, Sampling
+from draftwood.spec.outputs import TraceNode
+from draftwood.spec.scheduling.request import Request, SamplingParams
 
 if TYPE_CHECKING:
     from draftwood.spec.engine import Engine
@@ -70,7 +70,7 @@ def answer_all(
     """Yield each answer as it finishes. A prompt has the same seed in every run, so two drafts meet the same text."""
     answers = {str(number): Answer(prompt) for number, prompt in enumerate(prompts, 1)}
     for name, answer in answers.items():
-        sampling = Sampling(temperature=temperature, seed=(seed + int(answer.prompt.digest, 16)) % 2**64)
+        sampling = SamplingParams(temperature=temperature, seed=(seed + int(answer.prompt.digest, 16)) % 2**64)
         engine.add(Request(id=name, prompt=answer.prompt.tokens, max_tokens=max_tokens, sampling=sampling, trace=True))
     while not engine.idle:
         for output in engine.step().outputs:

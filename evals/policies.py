@@ -13,21 +13,21 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from draftwood.drafts.checkpoint import HeadCheckpoint, load_head
-from draftwood.drafts.head import HeadDrafter
+from draftwood.drafts.eagle3.checkpoint import Eagle3Checkpoint, load_head
+from draftwood.drafts.eagle3.drafter import Eagle3Drafter
 from draftwood.drafts.loader import build_engine
-from draftwood.drafts.lookup import Lookup
+from draftwood.drafts.ngram import NgramDrafter
 from draftwood.drafts.shipped import shipped_draft
 from draftwood.spec.config import DEFAULT_MODEL, EngineConfig
-from draftwood.spec.controller import Controller
-from draftwood.spec.drafter import Drafter
 from draftwood.spec.engine import Engine
 from draftwood.spec.errors import UserError
-from draftwood.spec.followers import Followers
-from draftwood.spec.request import Request
-from draftwood.spec.runner import Runner
-from draftwood.spec.tokenizer import Tokenizer
-from draftwood.training.prompts import read_conversations
+from draftwood.spec.runners.eager import Runner
+from draftwood.spec.scheduling.request import Request
+from draftwood.spec.speculation.controller import Controller
+from draftwood.spec.speculation.drafter import Drafter
+from draftwood.spec.speculation.drafter_set import DrafterSet
+from draftwood.spec.text.tokenizer import Tokenizer
+from draftwood.training.data.prompts import read_conversations
 
 FIXED_ROWS = (2, 3, 4, 5, 6, 8, 12, 16, 24)
 
@@ -40,7 +40,7 @@ class Policy:
     @classmethod
     def beside(cls, own: Engine, drafters: list[Drafter], rows: int | None = None) -> "Policy":
         costs = deepcopy(own.runner.controller.costs)
-        controller = Controller(Followers(drafters), costs, rows, own.config.tree_width)
+        controller = Controller(DrafterSet(drafters), costs, rows, own.config.tree_width)
         engine = Engine(own.config, own.info, Runner(own.model, controller))
         engine.pool = engine.scheduler.pool = own.pool
         return cls(engine)
@@ -59,11 +59,11 @@ class Policy:
         )
 
 
-def head_drafter(engine: Engine, head: HeadCheckpoint) -> HeadDrafter:
-    return HeadDrafter(head, engine.model, engine.info.max_model_len, engine.config.tree_width, "int8")
+def head_drafter(engine: Engine, head: Eagle3Checkpoint) -> Eagle3Drafter:
+    return Eagle3Drafter(head, engine.model, engine.info.max_model_len, engine.config.tree_width, "int8")
 
 
-def useless_head(engine: Engine, head: HeadCheckpoint) -> Drafter:
+def useless_head(engine: Engine, head: Eagle3Checkpoint) -> Drafter:
     """The head with its weights shuffled: it costs the same, and knows nothing."""
     shuffled = {name: weight[torch.randperm(len(weight))] for name, weight in head.weights.items()}
     drafter = head_drafter(engine, replace(head, weights=shuffled))
@@ -71,11 +71,11 @@ def useless_head(engine: Engine, head: HeadCheckpoint) -> Drafter:
     return drafter
 
 
-def usual_drafters(engine: Engine, head: HeadCheckpoint) -> list[Drafter]:
+def usual_drafters(engine: Engine, head: Eagle3Checkpoint) -> list[Drafter]:
     """New ones, that find the engine's own head's keys in the pages of cached prompts."""
     drafter = head_drafter(engine, head)
-    [drafter.model] = (own.model for own in engine.runner.followers.drafters if isinstance(own, HeadDrafter))
-    return [Lookup(), drafter]
+    [drafter.model] = (own.model for own in engine.runner.drafter_set.drafters if isinstance(own, Eagle3Drafter))
+    return [NgramDrafter(), drafter]
 
 
 def race(policies: list[Policy], prompts: list[list[int]], max_tokens: int) -> None:
@@ -115,7 +115,7 @@ def main() -> None:
         "controller": Policy.beside(own, usual_drafters(own, head)),
         "off": Policy.beside(own, []),
         "useless draft": Policy.beside(own, [useless_head(own, head)]),
-        "lookup alone": Policy.beside(own, [Lookup()]),
+        "lookup alone": Policy.beside(own, [NgramDrafter()]),
     }
     race(list(policies.values()), prompts[-1:], 256)  # a server learns its drafters once, in its first seconds
     for load in loads:

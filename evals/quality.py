@@ -11,8 +11,8 @@ from draftwood.evals.bootstrap import estimate, interval, ratio
 from draftwood.evals.display import print_table
 from draftwood.evals.results import Record
 from draftwood.spec.errors import UserError
-from draftwood.spec.model import Model
-from draftwood.spec.pages import pages_for
+from draftwood.spec.models.model import Model
+from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.verify_kernels.batch import Batch, Rows
 
 CHUNK_ROWS = 128  # bounds the memory of logits
@@ -54,7 +54,7 @@ def answer_logits(model: Model, prompt: list[int], answer: list[int]) -> Iterato
         batch = Batch.of([Rows.chain(range(pages_for(len(tokens))), start, len(chunk))], model.kernels.device)
         hidden = model(chunk, batch)[0][max(len(prompt) - 1 - start, 0) :]
         if len(hidden):
-            yield model.head(hidden)
+            yield model.lm_head(hidden)
 
 
 def compare_models(reference: Model, model: Model, prompt: list[int], answer: list[int]) -> Divergence:

@@ -15,12 +15,12 @@ from typing import TypeVar
 import torch
 
 from draftwood.drafts.loader import build_engine
-from draftwood.spec.architecture import Architecture
 from draftwood.spec.config import DEFAULT_MODEL, EngineConfig
 from draftwood.spec.engine import Engine
-from draftwood.spec.model import Model
-from draftwood.spec.pages import pages_for
-from draftwood.spec.request import Request
+from draftwood.spec.models.architecture import Architecture
+from draftwood.spec.models.model import Model
+from draftwood.spec.scheduling.page_pool import pages_for
+from draftwood.spec.scheduling.request import Request
 from draftwood.verify_kernels.batch import Batch, Rows
 from draftwood.verify_kernels.cpu.backend import CpuKernels
 
@@ -48,7 +48,7 @@ def weight_count(arch: Architecture) -> int:
 def forward(model: Model, rows: int, keys: int) -> None:
     batch = Batch.of([Rows.chain(range(pages_for(keys + rows)), keys, rows)], model.kernels.device)
     hidden = model(list(range(rows)), batch)[0]
-    model.head(hidden if rows < PROMPT_ROWS else hidden[-1:])
+    model.lm_head(hidden if rows < PROMPT_ROWS else hidden[-1:])
 
 
 def print_bandwidth(engine: Engine, kernels: CpuKernels) -> None:

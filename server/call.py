@@ -5,11 +5,11 @@ import time
 from collections.abc import AsyncIterator
 from functools import partial
 
-from draftwood.server.backend import Backend
-from draftwood.server.choice import Choice, Progress, Usage
-from draftwood.server.errors import ApiError
-from draftwood.server.metrics import Metrics, Timings
-from draftwood.spec.report import Output
+from draftwood.server.engine_client.backend import Backend
+from draftwood.server.protocol.choice import Choice, Progress, Usage
+from draftwood.server.protocol.errors import ApiError
+from draftwood.server.telemetry.metrics import Metrics, Timings
+from draftwood.spec.outputs import Output
 
 
 class Call:

@@ -7,18 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
-from draftwood.server.backend import Backend
-from draftwood.server.bodies import Generation
 from draftwood.server.call import Call
-from draftwood.server.choice import Choice
-from draftwood.server.dashboard import Monitor
-from draftwood.server.errors import CLIENT_LEFT, ApiError
-from draftwood.server.metrics import Metrics, Timings
+from draftwood.server.engine_client.backend import Backend
+from draftwood.server.http.context import RequestContext
+from draftwood.server.protocol.bodies import Generation
+from draftwood.server.protocol.choice import Choice
+from draftwood.server.protocol.errors import CLIENT_LEFT, ApiError
+from draftwood.server.protocol.input_processor import InputProcessor
 from draftwood.server.settings import Capture, ServerConfig
-from draftwood.server.translator import Translator
-from draftwood.server.visit import Visit
-from draftwood.spec.report import StepStats
-from draftwood.spec.request import ModelInfo
+from draftwood.server.telemetry.dashboard import Monitor
+from draftwood.server.telemetry.metrics import Metrics, Timings
+from draftwood.spec.outputs import StepStats
+from draftwood.spec.scheduling.request import ModelInfo
 
 T = TypeVar("T")
 
@@ -32,15 +32,15 @@ class Service:
         self.draining = False
         self.metrics = Metrics(config.served_model_name[0], self._count_admitted)
         self.monitor = Monitor(model=config.served_model_name[0], wandb_project=config.wandb)
-        self._translator: Translator | None = None
+        self._processor: InputProcessor | None = None
         self._calls: set[Call] = set()
         self._places, self._preparing = config.max_num_seqs + config.max_queue, 0
         self._idle = asyncio.Event()
         self._idle.set()
         self._threads = ThreadPoolExecutor(PREPARING_THREADS, "prepare")
 
-    def open(self, translator: Translator) -> None:
-        self._translator = translator
+    def open(self, processor: InputProcessor) -> None:
+        self._processor = processor
 
     def on_ready(self, info: ModelInfo) -> None:
         self.metrics.on_ready(info)
@@ -51,15 +51,15 @@ class Service:
         self.monitor.on_step(stats)
 
     @property
-    def translator(self) -> Translator:
-        if self._translator is None:
+    def processor(self) -> InputProcessor:
+        if self._processor is None:
             raise ApiError(503, "The model is loading.", code="loading")
-        return self._translator
+        return self._processor
 
     def check_ready(self) -> None:
         if self.draining:
             raise ApiError(503, "The server is shutting down.", code="draining")
-        if self.translator and not self.backend.ready:
+        if self.processor and not self.backend.ready:
             raise ApiError(503, "The engine is restarting.", code="engine_restarting")
 
     def check_room(self, choices: int = 1) -> None:
@@ -91,17 +91,17 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     @contextmanager
-    def admit(self, choices: list[Choice], body: Generation, visit: Visit) -> Iterator[Call]:
+    def admit(self, choices: list[Choice], body: Generation, context: RequestContext) -> Iterator[Call]:
         """However the block is left, the engine holds nothing of this call afterwards."""
         self.check_room(len(choices))
-        call = Call(self.backend, self.metrics, choices, body.stream, visit.start_s)
+        call = Call(self.backend, self.metrics, choices, body.stream, context.start_s)
         self._calls.add(call)
         self._idle.clear()
         deadline = None
         if limit_s := min(filter(None, (body.timeout, self.config.request_timeout_s)), default=None):
             late = ApiError(408, f"The request passed its deadline of {limit_s:g} s.", "timeout", "deadline_exceeded")
             deadline = asyncio.get_running_loop().call_later(
-                visit.start_s + limit_s - time.monotonic(), call.fail, late
+                context.start_s + limit_s - time.monotonic(), call.fail, late
             )
         try:
             yield call
@@ -112,11 +112,11 @@ class Service:
             self._calls.remove(call)
             if not self._calls:
                 self._idle.set()
-            visit.timings = call.timings()
+            context.timings = call.timings()
             if call.error:
-                visit.status = call.error.status
+                context.status = call.error.status
             else:
-                self._record(call, visit.timings)
+                self._record(call, context.timings)
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for the others, up to the deadline."""

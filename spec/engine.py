@@ -6,23 +6,23 @@ import torch
 
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import RequestError
-from draftwood.spec.grammar import Grammars
-from draftwood.spec.pages import PagePool
-from draftwood.spec.report import Output, Step, StepStats
-from draftwood.spec.request import ModelInfo, Request
-from draftwood.spec.runner import Runner, Stopwatch
-from draftwood.spec.scheduler import Scheduler
-from draftwood.spec.sequence import Sequence
+from draftwood.spec.outputs import Output, Step, StepStats
+from draftwood.spec.runners.eager import Runner, Stopwatch
+from draftwood.spec.sampling.grammar import Grammars
+from draftwood.spec.scheduling.page_pool import PagePool
+from draftwood.spec.scheduling.request import ModelInfo, Request
+from draftwood.spec.scheduling.scheduler import Scheduler
+from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.verify_kernels.interface import KVCache
 
 
 class Engine:
     def __init__(self, config: EngineConfig, info: ModelInfo, runner: Runner) -> None:
         self.config, self.info, self.runner = config, info, runner
-        self.model, self.observers = runner.model, runner.followers.observers
+        self.model, self.observers = runner.model, runner.drafter_set.observers
         self.pool = PagePool(info.kv_pages)
         device = runner.kernels.device.type
-        self.scheduler = Scheduler(config, self.pool, runner.controller.costs, device, runner.followers.release)
+        self.scheduler = Scheduler(config, self.pool, runner.controller.costs, device, runner.drafter_set.release)
         self.grammars = Grammars(self.model.checkpoint)
         self.sequences: dict[str, Sequence] = {}
         self.caches: list[KVCache] = []  # everything kept under the pool's page numbers: the target's, then drafters'

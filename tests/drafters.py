@@ -2,11 +2,11 @@
 
 import random
 
-from draftwood.spec.drafter import Offer
+from draftwood.spec.speculation.drafter import Proposal
 
 
 class Scripted:
-    taps = ()
+    aux_layers = ()
     costly = False
 
     def can_expand(self, node):
@@ -29,7 +29,7 @@ class RandomDrafter(Scripted):
         self.vocab_size, self.rng = vocab_size, random.Random(seed)
 
     def guess(self, node):
-        return [Offer(self.rng.randrange(self.vocab_size), self.rng.random()) for _ in range(self.rng.randrange(5))]
+        return [Proposal(self.rng.randrange(self.vocab_size), self.rng.random()) for _ in range(self.rng.randrange(5))]
 
 
 class RightDrafter(Scripted):
@@ -46,11 +46,11 @@ class RightDrafter(Scripted):
         return answer[at] if at < len(answer) else 3  # past the end it keeps guessing, to tempt an overrun
 
     def guess(self, node):
-        return [Offer(self.next_token(node), 0.95)]
+        return [Proposal(self.next_token(node), 0.95)]
 
 
 class WrongDrafter(RightDrafter):
     name = "wrong"
 
     def guess(self, node):
-        return [Offer(3 if self.next_token(node) != 3 else 4, 0.99)]
+        return [Proposal(3 if self.next_token(node) != 3 else 4, 0.99)]

@@ -4,14 +4,14 @@ from collections import Counter
 
 from draftwood.drafts.loader import build_engine
 from draftwood.spec.config import EngineConfig
-from draftwood.spec.report import Output
+from draftwood.spec.outputs import Output
 
 
 def make_engine(model, drafters=None, **settings):
     defaults = {"draft": "off", "device": "cpu", "threads": 1, "kv_cache_gb": 0.004}
     engine = build_engine(EngineConfig(model=str(model), **defaults | settings))
     if drafters is not None:
-        engine.runner.followers.drafters[:] = drafters
+        engine.runner.drafter_set.drafters[:] = drafters
     return engine
 
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from draftwood.drafts.checkpoint import HeadCheckpoint, HeadConfig, target_fingerprint
-from draftwood.drafts.layout import default_taps
+from draftwood.drafts.eagle3.checkpoint import Eagle3Checkpoint, Eagle3Config, target_fingerprint
+from draftwood.drafts.eagle3.config import default_aux_layers
 
 
 def random_head(target, **changes):
@@ -16,11 +16,11 @@ def random_head(target, **changes):
         "head_dim": 16,
         "eps": 1e-5,
         "vocab_size": target.architecture.vocab_size,
-        "taps": default_taps(target.architecture.layers),
+        "aux_layers": default_aux_layers(target.architecture.layers),
         "rope_parameters": {"rope_type": "default", "rope_theta": 1000.0},
         "max_positions": 512,
     }
-    config = HeadConfig(**settings | changes)
+    config = Eagle3Config(**settings | changes)
     torch.manual_seed(0)
     weights = {
         name: torch.randn(shape) * 2 / shape[1] ** 0.5 if len(shape) == 2 else 1 + 0.3 * torch.randn(shape)
@@ -28,4 +28,4 @@ def random_head(target, **changes):
     }
     card = {"target": {"name": target.name, "fingerprint": target_fingerprint(target)}}
     vocabulary = torch.randperm(config.vocab_size)
-    return HeadCheckpoint(name="random", config=config, weights=weights, vocabulary=vocabulary, card=card)
+    return Eagle3Checkpoint(name="random", config=config, weights=weights, vocabulary=vocabulary, card=card)

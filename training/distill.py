@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from draftwood.drafts.card import Card
-from draftwood.drafts.checkpoint import target_fingerprint, weights_digest
-from draftwood.drafts.layout import HeadCheckpoint, default_taps
-from draftwood.spec.checkpoint import Checkpoint
+from draftwood.drafts.card import DraftCard
+from draftwood.drafts.eagle3.checkpoint import target_fingerprint, weights_digest
+from draftwood.drafts.eagle3.config import Eagle3Checkpoint, default_aux_layers
 from draftwood.spec.errors import UserError
-from draftwood.spec.tokenizer import Tokenizer
-from draftwood.training.collect import collect, split
-from draftwood.training.jobs import Jobs
+from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.text.tokenizer import Tokenizer
+from draftwood.training.data.collect import collect, split
+from draftwood.training.data.jobs import Jobs
+from draftwood.training.data.prompts import read_conversations
+from draftwood.training.data.shards import Entry, Shards
 from draftwood.training.monitor import Monitor
 from draftwood.training.objective import Acceptance, Objective
 from draftwood.training.plan import Plan
-from draftwood.training.prompts import read_conversations
-from draftwood.training.shards import Entry, Shards
 from draftwood.training.student import Student, starting_draft
 from draftwood.training.trainer import Trainer
 from draftwood.training.workspace import Workspace, refuse_to_overwrite
@@ -37,11 +37,11 @@ def distill(plan: Plan, started: float | None = None) -> None:
     target, recipe, threads = Checkpoint.open(plan.model), plan.recipe, torch.get_num_threads()
     jobs = Jobs(given, Tokenizer.load(plan.model, plan.chat_template), recipe, plan.use_answers)
     base = starting_draft(plan, target)
-    taps = base.config.taps if base else default_taps(target.architecture.layers)
+    aux_layers = base.config.aux_layers if base else default_aux_layers(target.architecture.layers)
     shards = Shards(plan.data or workspace.folder / "data")
     source: dict[str, Any]
     source = {"weights": target_fingerprint(target), "adapter": adapter_of(target), "prompts": jobs.digest}
-    source |= {"taps": list(taps), "seed": recipe.seed, "label_tokens": recipe.label_tokens}
+    source |= {"taps": list(aux_layers), "seed": recipe.seed, "label_tokens": recipe.label_tokens}
     settings = source | asdict(recipe) | {"init": base and weights_digest(base), "lora": plan.lora}
 
     with Monitor(accelerator.is_main_process) as monitor, workspace.held(settings, accelerator.is_main_process):
@@ -51,7 +51,7 @@ def distill(plan: Plan, started: float | None = None) -> None:
                 monitor.connect(plan.wandb, plan.out, asdict(recipe) | {"model": target.name})
         accelerator.wait_for_everyone()
         if not workspace.record.get("captured"):
-            collect(plan, jobs, shards, taps, target.architecture.hidden_size, accelerator, workspace, monitor)
+            collect(plan, jobs, shards, aux_layers, target.architecture.hidden_size, accelerator, workspace, monitor)
             gc.collect()  # the engine's weights and pages
             torch.set_num_threads(threads)  # a CPU engine leaves torch with one
             accelerator.free_memory()
@@ -132,7 +132,7 @@ def describe_run(trainer: Trainer, accelerator: Accelerator, workspace: Workspac
     }
 
 
-def lineage_of(base: HeadCheckpoint | None) -> list[Card]:
+def lineage_of(base: Eagle3Checkpoint | None) -> list[DraftCard]:
     """The cards of the drafts that this one came from, the oldest first."""
     if base is None:
         return []

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import LlamaConfig
 
-from draftwood.drafts.layout import HeadCheckpoint
-from draftwood.spec.rope import Rope
-from draftwood.training.batches import Batch
+from draftwood.drafts.eagle3.config import Eagle3Checkpoint
+from draftwood.spec.models.rope import Rope
+from draftwood.training.data.batches import Batch
 
 
 class Depth(NamedTuple):
@@ -23,8 +23,8 @@ class Depth(NamedTuple):
 Judge = Callable[[Depth], Tensor]
 
 
-class TrainableHead(nn.Module):
-    """Its submodules have the names of `HeadCheckpoint.weights`."""
+class TrainableEagle3(nn.Module):
+    """Its submodules have the names of `Eagle3Checkpoint.weights`."""
 
     fc: nn.Linear
     q_proj: nn.Linear
@@ -39,7 +39,7 @@ class TrainableHead(nn.Module):
     post_attention_layernorm: nn.RMSNorm
     norm: nn.RMSNorm
 
-    def __init__(self, head: HeadCheckpoint, embedding: Tensor, output: Tensor, feature_scale: Tensor) -> None:
+    def __init__(self, head: Eagle3Checkpoint, embedding: Tensor, output: Tensor, feature_scale: Tensor) -> None:
         """`embedding` and `output` have a row for each target id, and stay frozen. All three are on the device."""
         super().__init__()
         self.shape, self.embedding, self.output, self.feature_scale = head.config, embedding, output, feature_scale

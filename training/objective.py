@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from draftwood.training.batches import Batch
+from draftwood.training.data.batches import Batch
 from draftwood.training.model import Depth
 from draftwood.training.recipe import Recipe
 

@@ -10,7 +10,7 @@ from typing import Any, get_args, get_origin
 
 from draftwood.spec.config import CHOICES
 from draftwood.spec.errors import UserError
-from draftwood.spec.request import MAX_LOGPROBS
+from draftwood.spec.scheduling.request import MAX_LOGPROBS
 
 FORMAT_VERSION = 1
 PRESETS = ("cpu", "gpu")

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftwood.drafts.layout import HeadConfig
-from draftwood.training.batches import Batch
+from draftwood.drafts.eagle3.config import Eagle3Config
+from draftwood.training.data.batches import Batch
 
 SELF_SCORE = 10.0  # the attention logit of a row's own key
 COPY_SCORE = 8.0  # and of a key that followed the same token
@@ -22,7 +22,7 @@ def feature_scale(sample: Batch) -> Tensor:
     return sample.features[sample.positions > 0].square().mean(0).clamp(min=1e-12).rsqrt()
 
 
-def random_weights(config: HeadConfig, scale: Tensor, final_norm: Tensor) -> dict[str, Tensor]:
+def random_weights(config: Eagle3Config, scale: Tensor, final_norm: Tensor) -> dict[str, Tensor]:
     weights = {
         name: torch.randn(shape) / shape[1] ** 0.5 if len(shape) == 2 else torch.ones(shape)
         for name, shape in config.shapes().items()
@@ -33,7 +33,7 @@ def random_weights(config: HeadConfig, scale: Tensor, final_norm: Tensor) -> dic
 
 
 def structured_weights(
-    config: HeadConfig, sample: Batch, final_norm: Tensor, embedding: Tensor, output: Tensor
+    config: Eagle3Config, sample: Batch, final_norm: Tensor, embedding: Tensor, output: Tensor
 ) -> dict[str, Tensor]:
     hidden, head_dim, groups = config.hidden_size, config.head_dim, config.kv_heads
     scale = feature_scale(sample)

@@ -8,17 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from draftwood.drafts.card import EMBEDDING, Card, write_card
-from draftwood.drafts.checkpoint import SHIPPED, VOCABULARY_FILE, check_shapes, load_head, save_head, weights_digest
-from draftwood.drafts.layout import HeadCheckpoint, new_config
+from draftwood.drafts.card import EMBEDDING, DraftCard, write_card
+from draftwood.drafts.eagle3.checkpoint import (
+    SHIPPED,
+    VOCABULARY_FILE,
+    check_shapes,
+    load_head,
+    save_head,
+    weights_digest,
+)
+from draftwood.drafts.eagle3.config import Eagle3Checkpoint, new_config
 from draftwood.drafts.shipped import shipped_draft
 from draftwood.drafts.weights_file import write_tensors
-from draftwood.spec.checkpoint import Checkpoint
 from draftwood.spec.errors import UserError
-from draftwood.training.batches import Batch
-from draftwood.training.model import TrainableHead
+from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.training.data.batches import Batch
+from draftwood.training.data.shards import Entry, count_answer_tokens, read_example
+from draftwood.training.model import TrainableEagle3
 from draftwood.training.plan import Plan
-from draftwood.training.shards import Entry, count_answer_tokens, read_example
 from draftwood.training.start import feature_scale, random_weights, structured_weights
 
 SAMPLE_ANSWERS = 64
@@ -26,7 +33,7 @@ ADAPTED = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down
 BASE_TOKENS = 10**7  # what a draft's order of tokens counts for, if its card does not say
 
 
-def starting_draft(plan: Plan, target: Checkpoint) -> HeadCheckpoint | None:
+def starting_draft(plan: Plan, target: Checkpoint) -> Eagle3Checkpoint | None:
     source: str | Path | None = plan.init or ("auto" if plan.lora else None)
     if source == "auto" and not (source := shipped_draft(target)):
         raise UserError(f"no draft ships for {target.name}; name the draft to start from with --init")
@@ -39,7 +46,7 @@ def starting_draft(plan: Plan, target: Checkpoint) -> HeadCheckpoint | None:
 
 class Student:
     def __init__(
-        self, plan: Plan, target: Checkpoint, base: HeadCheckpoint | None, entries: list[Entry], device: torch.device
+        self, plan: Plan, target: Checkpoint, base: Eagle3Checkpoint | None, entries: list[Entry], device: torch.device
     ) -> None:
         self.plan, self.base, recipe = plan, base, plan.recipe
         torch.manual_seed(recipe.seed)
@@ -66,14 +73,14 @@ class Student:
                 weights = structured_weights(config, sample, norm, embedding, output)
             else:
                 weights = random_weights(config, scale, norm)
-            self.head = HeadCheckpoint(
+            self.head = Eagle3Checkpoint(
                 name=str(plan.out),
                 config=config,
                 weights=weights,
                 vocabulary=self.frequent,
                 label_temperature=recipe.label_temperature,
             )
-        self.bare = TrainableHead(self.head, embedding.to(device), output.to(device), scale.to(device))
+        self.bare = TrainableEagle3(self.head, embedding.to(device), output.to(device), scale.to(device))
         if recipe.state_weight and not base:  # an untrained reader would only disturb a trained draft
             self.bare.add_reader()
         self.model: nn.Module = self.bare
@@ -91,7 +98,7 @@ class Student:
             return recipe.lora_learning_rate
         return recipe.init_learning_rate if self.base else recipe.learning_rate
 
-    def save(self, folder: Path, card: Card) -> None:
+    def save(self, folder: Path, card: DraftCard) -> None:
         if not (self.base and self.plan.lora):
             save_head(replace(self.head, weights=self.head.weights | self.bare.weights(), card=card), folder)
             return
@@ -102,7 +109,7 @@ class Student:
         write_card(folder, card | {"base": {"draft": reference_to(self.base), "digest": weights_digest(self.base)}})
 
 
-def reference_to(draft: HeadCheckpoint) -> str:
+def reference_to(draft: Eagle3Checkpoint) -> str:
     """A name by which `load_head` finds this draft from anywhere."""
     path = Path(draft.name).expanduser()
     if not path.is_dir():

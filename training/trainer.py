@@ -10,12 +10,12 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from draftwood.spec.errors import UserError
-from draftwood.training.batches import Batch, grouped, shuffled_forever
+from draftwood.training.data.batches import Batch, grouped, shuffled_forever
+from draftwood.training.data.shards import Entry, read_example
 from draftwood.training.monitor import Monitor
 from draftwood.training.objective import Acceptance, Objective
 from draftwood.training.optimizer import MatrixOptimizer
 from draftwood.training.recipe import Recipe
-from draftwood.training.shards import Entry, read_example
 from draftwood.training.workspace import Workspace
 
 WARMUP_STEPS = 12

@@ -32,7 +32,7 @@ class AttentionSpec:
     k_norm: Norm | None = None
 
 
-class Draw(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """How to pick a token. The filters apply in this order, and keep every token that ties with a kept one."""
 
     temperature: float  # 0 takes the first of the best
@@ -96,11 +96,13 @@ class Stack:
 
     blocks: Sequence[Block]
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, taps: Collection[int] = ()) -> dict[int, Tensor]:
+    def __call__(
+        self, x: Tensor, residual: Tensor, batch: Batch, aux_layers: Collection[int] = ()
+    ) -> dict[int, Tensor]:
         """Returns copies of the residual as each tapped block found it."""
         states = {}
         for index, block in enumerate(self.blocks):
-            if index in taps:
+            if index in aux_layers:
                 states[index] = residual.clone()
             block(x, residual, batch)
         return states
@@ -130,7 +132,7 @@ class Kernels(Protocol):
         norm: Norm | None = None,
         gated: bool = False,
         quantize: str = "none",
-        wide: bool = False,
+        fp32_output: bool = False,
     ) -> Linear:
         """Prepare `norm(x) @ weight.T + bias` from a weight of [outputs, inputs], on any device.
 
@@ -153,7 +155,7 @@ class Kernels(Protocol):
     def page_bytes(self, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> int:
         """The size of one page of one layer."""
 
-    def draw(self, logits: Tensor, how: Draw, position: int) -> int:
+    def sample(self, logits: Tensor, how: SamplingMetadata, position: int) -> int:
         """The token for `position`, from logits of [vocabulary]: the best after adding `noise.gumbel`."""
 
     def rank(self, logits: Tensor, count: int) -> Ranking:

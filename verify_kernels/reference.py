@@ -10,7 +10,7 @@ from torch import Tensor
 
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch
 from draftwood.verify_kernels.errors import UnsupportedError
-from draftwood.verify_kernels.interface import AttentionSpec, Block, Draw, Norm, Pick, Ranking, Stack
+from draftwood.verify_kernels.interface import AttentionSpec, Block, Norm, Pick, Ranking, SamplingMetadata, Stack
 from draftwood.verify_kernels.noise import gumbel
 
 
@@ -45,7 +45,7 @@ def visible(batch: Batch, rows: slice, spec: AttentionSpec) -> Tensor:
     return on_trunk | (on_branch & (bit >= 0) & (bit < MAX_TREE_ROWS))
 
 
-def filtered(logits: Tensor, how: Draw) -> Tensor:
+def filtered(logits: Tensor, how: SamplingMetadata) -> Tensor:
     """Logits over the temperature, in float64, with -inf for the tokens that the filters drop."""
     scores = (logits.double() - logits.max()) / how.temperature
     if 0 < how.top_k < len(scores):
@@ -129,7 +129,7 @@ class ReferenceKernels:
         norm: Norm | None = None,
         gated: bool = False,
         quantize: str = "none",
-        wide: bool = False,
+        fp32_output: bool = False,
     ) -> ReferenceLinear:
         if quantize != "none":
             raise UnsupportedError(f"the reference back end has no {quantize} weights")
@@ -153,7 +153,7 @@ class ReferenceKernels:
     def page_bytes(self, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> int:
         return PAGE_TOKENS * 2 * kv_heads * head_dim * self.dtype.itemsize
 
-    def draw(self, logits: Tensor, how: Draw, position: int) -> int:
+    def sample(self, logits: Tensor, how: SamplingMetadata, position: int) -> int:
         if how.temperature == 0:
             return int(logits.argmax())
         noise = torch.from_numpy(gumbel(how.seed, position, range(len(logits))))

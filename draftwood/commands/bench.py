@@ -19,7 +19,7 @@ from draftwood.evals.load.trace import read_trace
 from draftwood.evals.load.workload import OUTPUT_LOGNORMAL, PROMPT_LOGNORMAL, Filler, real_jobs
 from draftwood.evals.results import Record, check_writable, save_result
 from draftwood.spec.errors import UserError
-from draftwood.training.prompts import read_conversations
+from draftwood.training.data.prompts import read_conversations
 
 WARMUP_TOKENS = (64, 16)  # in and out
 

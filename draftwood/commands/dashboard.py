@@ -8,6 +8,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from draftwood.server.dashboard.workspace import save_workspace  # W&B takes seconds to import
+    from draftwood.server.telemetry.dashboard.workspace import save_workspace  # W&B takes seconds to import
 
     print(save_workspace(args.project))

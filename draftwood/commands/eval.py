@@ -14,8 +14,8 @@ from draftwood.evals.display import check_plot, progress
 from draftwood.evals.results import Record, check_writable, load_result, save_result
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
-from draftwood.spec.tokenizer import Tokenizer
-from draftwood.training.prompts import read_conversations
+from draftwood.spec.text.tokenizer import Tokenizer
+from draftwood.training.data.prompts import read_conversations
 
 log = logging.getLogger(__name__)
 
@@ -98,8 +98,8 @@ def check_quality(config: EngineConfig, prompts: list[Prompt], args: argparse.Na
     """The text is sampled from the unquantised model at temperature 1, since greedy text would flatter it."""
     from draftwood.drafts.loader import build_engine
     from draftwood.evals import quality
-    from draftwood.spec.model import Model
-    from draftwood.spec.pages import pages_for
+    from draftwood.spec.models.model import Model
+    from draftwood.spec.scheduling.page_pool import pages_for
 
     engine = build_engine(replace(config, quantize="none", kv_cache_dtype="auto", draft="off"))
     prompts, reference = fitting(prompts, engine.info.max_model_len), engine.model

@@ -6,8 +6,8 @@ import sys
 
 from draftwood.commands.engine_flags import add_engine_flags, engine_settings
 from draftwood.llm import LLM
-from draftwood.server.bodies import GenerateBody
-from draftwood.server.decoding import convert
+from draftwood.server.protocol.bodies import GenerateBody
+from draftwood.server.protocol.json_body import convert
 from draftwood.spec.errors import UserError
 
 OPTIONS = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop")

@@ -78,17 +78,17 @@ def compile_for(targets: list[str], dtype: str) -> int:
     import torch
 
     from draftwood.evals.selftest.variants import build_variants
-    from draftwood.verify_kernels.triton.offline import AbsentCard
+    from draftwood.verify_kernels.triton.offline import OfflineDevice
 
-    cards, failed = {name: AbsentCard.named(name.strip()) for name in targets}, False
-    for name, card in cards.items():
-        build_variants(card, getattr(torch, dtype))
-        kernels = sorted({built.name.lstrip("_") for built in card.built})
-        most = max(built.metadata.shared for built in card.built)
-        print(f"{name}: {len(card.built)} variants of {', '.join(kernels)}")
-        print(f"{name}: at most {most:,} of {card.shared_bytes:,} bytes of shared memory")
-        for built, settings in card.built.items():
-            if built.metadata.shared > card.shared_bytes:
+    cards, failed = {name: OfflineDevice.named(name.strip()) for name in targets}, False
+    for name, gpu in cards.items():
+        build_variants(gpu, getattr(torch, dtype))
+        kernels = sorted({built.name.lstrip("_") for built in gpu.built})
+        most = max(built.metadata.shared for built in gpu.built)
+        print(f"{name}: {len(gpu.built)} variants of {', '.join(kernels)}")
+        print(f"{name}: at most {most:,} of {gpu.shared_bytes:,} bytes of shared memory")
+        for built, settings in gpu.built.items():
+            if built.metadata.shared > gpu.shared_bytes:
                 print(f"{name}: FAILED: {built.name} ({settings}) needs {built.metadata.shared:,} bytes")
                 failed = True
     return int(failed)

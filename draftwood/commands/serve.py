@@ -16,16 +16,16 @@ from typing import Any
 from draftwood.commands.cluster_flags import add_cluster_flags, cluster_config
 from draftwood.commands.config_file import fill_from_file
 from draftwood.commands.engine_flags import add_engine_flags, engine_settings
-from draftwood.server.backend import Backend
 from draftwood.server.cluster.launch import launch
-from draftwood.server.listener import listen
+from draftwood.server.engine_client.backend import Backend
+from draftwood.server.engine_client.supervisor import Supervisor
+from draftwood.server.engine_client.worker import load_engine
+from draftwood.server.http.listener import listen
 from draftwood.server.settings import Capture, ServerConfig
-from draftwood.server.supervisor import Supervisor
-from draftwood.server.worker import load_engine
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
-from draftwood.spec.tokenizer import Tokenizer
-from draftwood.training.traffic import TrafficWriter
+from draftwood.spec.text.tokenizer import Tokenizer
+from draftwood.training.data.traffic import TrafficWriter
 
 KEY_VARIABLE = "DRAFTWOOD_API_KEY"
 CAPTURE_MAX_MB = 1024
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     engine = EngineConfig(**engine_settings(args))
     config = server_config(args, engine)
     with listen(config.host, config.port) as listener, open_capture(args, engine) as capture:
-        from draftwood.server.lifecycle import serve  # slow, so after the mistakes that can be reported at once
+        from draftwood.server.http.lifecycle import serve  # slow, so after the mistakes that can be reported at once
 
         tokenizer = partial(load_tokenizer, engine.model, args.chat_template)
         asyncio.run(serve(config, listener, choose_backend(args, engine), tokenizer, capture))

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from rich.table import Table
 
-from draftwood.drafts.head import HeadDrafter
+from draftwood.drafts.eagle3.drafter import Eagle3Drafter
 from draftwood.evals.gpu.attention import attention_s
 from draftwood.evals.gpu.clock import bandwidth
 from draftwood.evals.gpu.random_model import LLAMA_8B, Case, RandomCheckpoint, drafting_engine, random_head
 from draftwood.evals.gpu.steps import engine_step_s, transformers_s, verify_s
 from draftwood.spec.config import EngineConfig
-from draftwood.spec.graphs.runner import GraphRunner
-from draftwood.spec.model import Model
+from draftwood.spec.models.model import Model
+from draftwood.spec.runners.cuda_graph.runner import GraphRunner
 from draftwood.verify_kernels.interface import Kernels
 from draftwood.verify_kernels.triton.linear import TritonLinear
 
@@ -34,7 +34,7 @@ class Workload:
 
 
 def weight_bytes(model: Model) -> int:
-    layers = [model.head, *(part for one in model.layers for part in (one.qkv, one.out, one.gate_up, one.down))]
+    layers = [model.lm_head, *(part for one in model.layers for part in (one.qkv, one.out, one.gate_up, one.down))]
     return sum(layer.nbytes for layer in layers if isinstance(layer, TritonLinear))
 
 
@@ -57,14 +57,14 @@ def benchmark(kernels: Kernels, work: Workload, quantize: str = "none", kv_dtype
     yield table
 
     config = EngineConfig(kv_cache_dtype=kv_dtype, tree_rows=guesses + 1)
-    engine = drafting_engine(config, model, HeadDrafter(random_head(checkpoint), model, max_len, 4, "none"))
+    engine = drafting_engine(config, model, Eagle3Drafter(random_head(checkpoint), model, max_len, 4, "none"))
     assert isinstance(engine.runner, GraphRunner)
     table = Table("sequences", "rows", "context", "ours", "over floor", "transformers", title="Verify pass, in ms")
     table.caption = f"The floor is reading the weights and keys once, at the measured {rate / 1e9:,.0f} GB/s."
     for case, peer in zip(work.steps, peer_ms, strict=True):
         if case.pages <= engine.pool.size:
             floor_s = (weight_bytes(model) + case.pages * model.page_bytes(kv_dtype)) / rate
-            ours_s = verify_s(engine.runner.passes, case, work.repeats)
+            ours_s = verify_s(engine.runner.graphed, case, work.repeats)
             table.add_row(*map(str, case), f"{1e3 * ours_s:.2f}", f"{ours_s / floor_s:.2f}x", peer)
     yield table
 
@@ -73,7 +73,7 @@ def benchmark(kernels: Kernels, work: Workload, quantize: str = "none", kv_dtype
     table.caption = f"Steps are measured. Acceptance is assumed: a chain of {guesses} guesses, each right that often."
     loads = [case for case in work.loads if 2 * case.pages <= engine.pool.size]
     drafted_s = [engine_step_s(engine, case.sequences, case.context, work.repeats) for case in loads]
-    engine.runner.followers.drafters.clear()
+    engine.runner.drafter_set.drafters.clear()
     for (sequences, _, context), step_s in zip(loads, drafted_s, strict=True):
         plain = sequences / engine_step_s(engine, sequences, context, work.repeats)
         gains = (sum(chance**depth for depth in range(guesses + 1)) for chance in GUESS_CHANCES)

@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from draftwood.drafts.head import HeadDrafter
-from draftwood.drafts.layout import HeadCheckpoint, new_config
+from draftwood.drafts.draft_model import ModelDrafter
+from draftwood.drafts.eagle3.config import Eagle3Checkpoint, new_config
+from draftwood.drafts.eagle3.drafter import Eagle3Drafter
 from draftwood.drafts.loader import placed
-from draftwood.drafts.lookup import Lookup
-from draftwood.drafts.small_model import ModelDrafter
+from draftwood.drafts.ngram import NgramDrafter
 from draftwood.evals.selftest.kernels import random_tree
-from draftwood.spec.architecture import Architecture
-from draftwood.spec.assembly import assemble
-from draftwood.spec.checkpoint import Checkpoint
+from draftwood.spec.build import assemble
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.engine import Engine
-from draftwood.spec.model import Model
-from draftwood.spec.pages import pages_for
+from draftwood.spec.models.architecture import Architecture
+from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.models.model import Model
+from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, Rows
 
 LLAMA_8B: dict[str, Any] = {
@@ -59,7 +59,7 @@ class Case(NamedTuple):
 
     def trees(self, pages: Sequence[int]) -> list[Rows]:
         """The same random tree for each sequence, or a chain if that has too many rows for a tree."""
-        tables = [pages[seat :: self.sequences] for seat in range(self.sequences)]
+        tables = [pages[batch_index :: self.sequences] for batch_index in range(self.sequences)]
         if self.rows > MAX_TREE_ROWS:
             return [Rows.chain(table, self.context, self.rows) for table in tables]
         branches = random_tree(self.rows, random.Random(0))
@@ -98,12 +98,12 @@ class RandomCheckpoint(Checkpoint):
         return random_weight(name, shape, torch.device(self.device)).to(self.architecture.dtype)
 
 
-def random_head(target: Checkpoint, device: torch.device | str = "cpu") -> HeadCheckpoint:
+def random_head(target: Checkpoint, device: torch.device | str = "cpu") -> Eagle3Checkpoint:
     arch = target.architecture
     config = new_config(arch, rope_theta=1e4, max_positions=2048)
     weights = {name: random_weight(name, shape, torch.device(device)) for name, shape in config.shapes().items()}
-    return HeadCheckpoint(name="random", config=config, weights=weights, vocabulary=torch.arange(arch.vocab_size))
+    return Eagle3Checkpoint(name="random", config=config, weights=weights, vocabulary=torch.arange(arch.vocab_size))
 
 
-def drafting_engine(config: EngineConfig, model: Model, drafter: HeadDrafter | ModelDrafter) -> Engine:
-    return assemble(config, model, [Lookup(), placed(drafter, config, model)], "random", [drafter.model])
+def drafting_engine(config: EngineConfig, model: Model, drafter: Eagle3Drafter | ModelDrafter) -> Engine:
+    return assemble(config, model, [NgramDrafter(), placed(drafter, config, model)], "random", [drafter.model])

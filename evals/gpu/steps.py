@@ -8,21 +8,21 @@ import torch
 from draftwood.evals.gpu.clock import wall_s
 from draftwood.evals.gpu.random_model import Case
 from draftwood.spec.engine import Engine
-from draftwood.spec.graphs.assembly import stage_rehearsal
-from draftwood.spec.graphs.buckets import seat_bucket
-from draftwood.spec.graphs.passes import Passes
-from draftwood.spec.request import Request
+from draftwood.spec.runners.cuda_graph.buckets import batch_bucket
+from draftwood.spec.runners.cuda_graph.build import dummy_inputs
+from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
+from draftwood.spec.scheduling.request import Request
 
 
-def verify_s(passes: Passes, case: Case, repeats: int) -> float:
+def verify_s(graphed: GraphedModel, case: Case, repeats: int) -> float:
     """The forward pass, the logits of every row and a greedy draw from each, replayed from their graphs."""
-    shape = stage_rehearsal(passes, case.trees(range(case.pages)), seat_bucket(case.sequences))
+    shape = dummy_inputs(graphed, case.trees(range(case.pages)), batch_bucket(case.sequences))
 
     def step() -> None:
-        passes.forward(shape, frozenset())
-        passes.accept(shape)
+        graphed.forward(shape, frozenset())
+        graphed.accept(shape)
 
-    return wall_s(step, passes.model.kernels.device, repeats)
+    return wall_s(step, graphed.model.kernels.device, repeats)
 
 
 def transformers_s(settings: dict[str, Any], device: torch.device, cases: list[Case], repeats: int) -> list[float]:

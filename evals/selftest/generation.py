@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from draftwood.drafts.head import HeadDrafter
-from draftwood.drafts.small_model import ModelDrafter
+from draftwood.drafts.draft_model import ModelDrafter
+from draftwood.drafts.eagle3.drafter import Eagle3Drafter
 from draftwood.evals.gpu.random_model import TINY, RandomCheckpoint, drafting_engine, random_head
 from draftwood.evals.selftest.kernels import REFERENCE
 from draftwood.spec.config import EngineConfig
-from draftwood.spec.model import Model
-from draftwood.spec.report import Output
-from draftwood.spec.request import Request, Sampling
+from draftwood.spec.models.model import Model
+from draftwood.spec.outputs import Output
+from draftwood.spec.scheduling.request import Request, SamplingParams
 from draftwood.verify_kernels.batch import Batch, Rows
 from draftwood.verify_kernels.interface import Kernels
 from draftwood.verify_kernels.noise import gumbel
@@ -26,17 +26,19 @@ def generation_error(kernels: Kernels, draft: str, tokens: int = 40, settings: d
     checkpoint = RandomCheckpoint.shaped(settings)
     model, drafter = Model(checkpoint, kernels, MAX_LEN), None
     if draft == "head":
-        drafter = HeadDrafter(random_head(checkpoint), model, MAX_LEN, 4, "none")
+        drafter = Eagle3Drafter(random_head(checkpoint), model, MAX_LEN, 4, "none")
     config = EngineConfig(max_model_len=MAX_LEN, max_num_seqs=2, max_step_rows=32, kv_cache_gb=0.002, tree_rows=4)
     itself = ModelDrafter(Model(checkpoint, kernels, MAX_LEN), checkpoint.architecture.vocab_size, 4)
     engine = drafting_engine(config, model, drafter or itself)
     requests = {
         "greedy": Request(id="greedy", prompt=[*range(20), *range(20)], max_tokens=tokens, logprobs=0),
-        "sampled": Request(id="sampled", prompt=[7], max_tokens=2 * tokens, sampling=Sampling(temperature=0.7, seed=1)),
+        "sampled": Request(
+            id="sampled", prompt=[7], max_tokens=2 * tokens, sampling=SamplingParams(temperature=0.7, seed=1)
+        ),
     }
     outputs = list(engine.run(requests.values()))
     accepted = any("model" in output.sources for output in outputs)
-    if len(engine.runner.followers.drafters) < 2 or not (accepted or drafter):
+    if len(engine.runner.drafter_set.drafters) < 2 or not (accepted or drafter):
         return math.inf
     reference = Model(checkpoint, REFERENCE, MAX_LEN)
     reference.allocate(MAX_LEN)
@@ -52,7 +54,7 @@ def shortfall(reference: Model, request: Request, output: Output) -> float:
         return math.inf
     text, first = request.prompt + output.tokens, len(request.prompt)
     batch = Batch.of([Rows.chain(range(MAX_LEN), 0, len(text))], REFERENCE.device)
-    logprobs = reference.head(reference(text, batch)[0])[first - 1 : -1].log_softmax(1)
+    logprobs = reference.lm_head(reference(text, batch)[0])[first - 1 : -1].log_softmax(1)
     noise = gumbel(request.sampling.seed, [[at] for at in range(first, len(text))], range(logprobs.shape[1]))
     scores, drawn = logprobs + request.sampling.temperature * torch.from_numpy(noise), torch.tensor([output.tokens]).T
     errors = (scores.amax(1, keepdim=True) - scores.gather(1, drawn)).flatten().tolist()

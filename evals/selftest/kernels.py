@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from draftwood.verify_kernels.batch import PAGE_TOKENS, Batch, Rows
-from draftwood.verify_kernels.interface import AttentionSpec, Draw, Kernels, Norm
+from draftwood.verify_kernels.interface import AttentionSpec, Kernels, Norm, SamplingMetadata
 from draftwood.verify_kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
@@ -52,7 +52,7 @@ def linear_error(
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs) / 8
 
     def run(on: Kernels, scheme: str) -> Tensor:
-        shape = {"gated": role == "gate", "wide": role == "logits"}
+        shape = {"gated": role == "gate", "fp32_output": role == "logits"}
         layer = on.linear(weight, bias, norm=moved(norm, on.device), quantize=scheme, **shape)
         return layer(x.to(on.device), residual.to(on.device, copy=True) if role == "down" else None)
 
@@ -108,10 +108,10 @@ def sampling_error(kernels: Kernels, vocab: int = 50_003) -> float:
     """The share of draws and rankings that differ."""
     torch.manual_seed(0)
     filters = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 20, 0.8, 0), (1.5, 0, 0.5, 0), (2, 0, 1, 0.1), (5, 3, 1, 0)]
-    draws = [Draw(*settings, seed) for settings in filters for seed in (1, 2**64 - 1)]
+    draws = [SamplingMetadata(*settings, seed) for settings in filters for seed in (1, 2**64 - 1)]
     logits = torch.randn(len(draws), vocab) * 3
     same = [
-        kernels.draw(row.to(kernels.device), how, position) == REFERENCE.draw(row, how, position)
+        kernels.sample(row.to(kernels.device), how, position) == REFERENCE.sample(row, how, position)
         for position, (row, how) in enumerate(zip(logits, draws, strict=True))
     ]
     same.append(kernels.rank(logits.to(kernels.device), 5).tokens == REFERENCE.rank(logits, 5).tokens)

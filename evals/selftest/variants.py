@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import torch
 
-from draftwood.drafts.head import HeadDrafter
-from draftwood.drafts.on_device import DeviceHead
+from draftwood.drafts.eagle3.drafter import Eagle3Drafter
+from draftwood.drafts.on_device import DeviceEagle3Drafter
 from draftwood.evals.gpu.random_model import LLAMA_8B, Case, RandomCheckpoint, random_head
-from draftwood.spec.graphs.adjustments import penalized
-from draftwood.spec.graphs.assembly import stage_rehearsal
-from draftwood.spec.graphs.growth import Growth
-from draftwood.spec.graphs.passes import Passes
-from draftwood.spec.graphs.stage import Stage
-from draftwood.spec.model import Model
+from draftwood.spec.models.model import Model
+from draftwood.spec.runners.cuda_graph.build import dummy_inputs
+from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
+from draftwood.spec.runners.cuda_graph.input_buffers import InputBuffers
+from draftwood.spec.runners.cuda_graph.logits_processors import penalized
+from draftwood.spec.runners.cuda_graph.tree_builder import DeviceTreeBuilder
 from draftwood.verify_kernels.triton.backend import TritonKernels
-from draftwood.verify_kernels.triton.offline import AbsentCard
+from draftwood.verify_kernels.triton.offline import OfflineDevice
 
 # Weights, KV cache, and whether the model has biases and q and k norms.
 SETTINGS = (
@@ -29,22 +29,22 @@ MAX_LEN = 1024
 
 
 @torch.inference_mode()
-def build_variants(card: AbsentCard, dtype: torch.dtype) -> None:
+def build_variants(gpu: OfflineDevice, dtype: torch.dtype) -> None:
     """Meta tensors have no values, so this also fails if a pass tries to read one."""
-    kernels = TritonKernels("meta", dtype, card)
+    kernels = TritonKernels("meta", dtype, gpu)
     checkpoint = RandomCheckpoint.shaped(LLAMA_8B | {"num_hidden_layers": 1, "dtype": dtype}, kernels.device)
     for quantize, kv_dtype, extras in SETTINGS:
         model = Model(replace(checkpoint, extras=extras), kernels, MAX_LEN, quantize)
-        head = HeadDrafter(random_head(checkpoint, kernels.device), model, MAX_LEN, 4, "none")
+        head = Eagle3Drafter(random_head(checkpoint, kernels.device), model, MAX_LEN, 4, "none")
         for part in (model, head.model):
             part.allocate(MAX_LEN, kv_dtype)
-        stage = Stage(kernels.device, 1, 512, MAX_LEN)
-        passes = Passes(model, stage, Growth(DeviceHead(head, model), stage, 4))
+        inputs = InputBuffers(kernels.device, 1, 512, MAX_LEN)
+        graphed = GraphedModel(model, inputs, DeviceTreeBuilder(DeviceEagle3Drafter(head, model), inputs, 4))
         for case in CASES:
-            shape = stage_rehearsal(passes, case.trees(range(case.pages)), seats=1)
-            passes.pick(shape)
-            passes.forward(shape, frozenset(head.taps))
-            passes.accept(shape)
-            passes.follow(shape)
-        passes.draft(seats=1, depth=2)
-    penalized(card, passes.logits(1), [], stage)
+            shape = dummy_inputs(graphed, case.trees(range(case.pages)), batch_size=1)
+            graphed.pick(shape)
+            graphed.forward(shape, frozenset(head.aux_layers))
+            graphed.accept(shape)
+            graphed.follow(shape)
+        graphed.draft(batch_size=1, depth=2)
+    penalized(gpu, graphed.logits(1), [], inputs)

@@ -11,17 +11,17 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 
-from draftwood.server.backend import Deliver
 from draftwood.server.cluster.application import deploy
 from draftwood.server.cluster.fleet import Fleet
 from draftwood.server.cluster.mailbox import Letter, Mailbox
 from draftwood.server.cluster.settings import ClusterConfig
-from draftwood.server.errors import ApiError
-from draftwood.server.resumption import Unfinished
+from draftwood.server.engine_client.backend import Deliver
+from draftwood.server.engine_client.resumption import Unfinished
+from draftwood.server.protocol.errors import ApiError
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
-from draftwood.spec.report import Output, StepStats
-from draftwood.spec.request import ModelInfo, Request
+from draftwood.spec.outputs import Output, StepStats
+from draftwood.spec.scheduling.request import ModelInfo, Request
 
 log = logging.getLogger(__name__)
 

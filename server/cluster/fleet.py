@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 from draftwood.server.cluster.mailbox import HEARTBEAT_S, Letter
-from draftwood.spec.report import StepStats
-from draftwood.spec.request import ModelInfo
+from draftwood.spec.outputs import StepStats
+from draftwood.spec.scheduling.request import ModelInfo
 
 SILENT_S = 5 * HEARTBEAT_S
 

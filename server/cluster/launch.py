@@ -5,8 +5,8 @@ import os
 from dataclasses import replace
 from importlib.util import find_spec
 
-from draftwood.server.backend import Backend
 from draftwood.server.cluster.settings import ClusterConfig
+from draftwood.server.engine_client.backend import Backend
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.verify_kernels.cpu.machine import usable_cores

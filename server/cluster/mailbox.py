@@ -11,10 +11,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Generic, NamedTuple, TypeVar
 
-from draftwood.server.wire import Unpacker, pack
+from draftwood.server.engine_client.wire import Unpacker, pack
 from draftwood.spec.errors import UserError
-from draftwood.spec.report import Output, StepStats
-from draftwood.spec.request import ModelInfo
+from draftwood.spec.outputs import Output, StepStats
+from draftwood.spec.scheduling.request import ModelInfo
 
 T = TypeVar("T")
 

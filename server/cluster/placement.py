@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 from itertools import accumulate, takewhile
 from typing import TypeVar
 
-from draftwood.spec.request import Request
+from draftwood.spec.scheduling.request import Request
 
 BLOCK_TOKENS = 32
 TOKENS_PER_REQUEST = 256  # finding this many cached is worth joining a queue that is one request longer

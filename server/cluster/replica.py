@@ -15,13 +15,13 @@ from ray.serve.handle import DeploymentHandle
 from draftwood.server.cluster.mailbox import Address, Item, Letter, Sender, Tray
 from draftwood.server.cluster.placement import Prefixes, block_names
 from draftwood.server.cluster.settings import ClusterConfig
-from draftwood.server.supervisor import Supervisor
-from draftwood.server.worker import load_engine
+from draftwood.server.engine_client.supervisor import Supervisor
+from draftwood.server.engine_client.worker import load_engine
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
-from draftwood.spec.parallel.handover import Export, Exported, Import, Parcel
-from draftwood.spec.report import Output
-from draftwood.spec.request import ModelInfo, Request
+from draftwood.spec.outputs import Output
+from draftwood.spec.parallel.kv_transfer import Export, Exported, Import, KVPayload
+from draftwood.spec.scheduling.request import ModelInfo, Request
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ LAST_WORDS_S = 5.0  # for the front end to report a failure to load in one line,
 
 
 def load_courier(config: EngineConfig) -> object:
-    from draftwood.spec.parallel.courier import Courier  # imports torch, which only the engine's process needs
+    from draftwood.spec.parallel.kv_connector import KVConnector  # imports torch, which only the engine's process needs
 
-    return Courier(load_engine(config))
+    return KVConnector(load_engine(config))
 
 
 def stay_on_loopback() -> None:
@@ -110,8 +110,8 @@ class Replica:
             return 0
         prompt: dict[str, Any] = {name: getattr(request, name) for name in ("id", "prompt", "priority", "cache_salt")}
         try:
-            parcel, cached = await fetch(self._pool, Export(**prompt))
-            receipt = await self._run(Import(**prompt, parcel=parcel))
+            payload, cached = await fetch(self._pool, Export(**prompt))
+            receipt = await self._run(Import(**prompt, payload=payload))
             if isinstance(receipt, Exception):
                 raise receipt
         except Exception as error:  # whatever went wrong, this engine can do the work itself
@@ -146,7 +146,7 @@ class Replica:
         await asyncio.sleep(LAST_WORDS_S)  # the front end is leaving, and Ray would report this exit as a crash
 
 
-async def fetch(pool: DeploymentHandle, request: Export) -> tuple[Parcel, int]:
+async def fetch(pool: DeploymentHandle, request: Export) -> tuple[KVPayload, int]:
     """A prompt's pages, and how many of its tokens the pool had cached."""
     replies: Any = pool.options(stream=True).prefill.remote(request)
     try:
@@ -155,6 +155,6 @@ async def fetch(pool: DeploymentHandle, request: Export) -> tuple[Parcel, int]:
     except BaseException:
         replies.cancel()
         raise
-    if not isinstance(reply, Exported) or reply.parcel is None:
+    if not isinstance(reply, Exported) or reply.payload is None:
         raise LookupError("the pool sent no pages")
-    return reply.parcel, reply.cached_tokens
+    return reply.payload, reply.cached_tokens

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
-from draftwood.spec.parallel.handover import PageData
+from draftwood.spec.parallel.kv_transfer import PageData
 from draftwood.spec.parallel.page_data import read_pages, write_pages
 from draftwood.spec.parallel.ranks import Line, join_group
 from draftwood.spec.parallel.shard import Shard, ShardModel

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from draftwood.spec.checkpoint import Checkpoint
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
-from draftwood.spec.model import Tokens
+from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.models.model import Tokens
 from draftwood.spec.parallel.ranks import Ranks
 from draftwood.spec.parallel.shard import Shard, ShardModel, check_ranks
 from draftwood.verify_kernels.backends import find_device, load_kernels
@@ -68,7 +68,9 @@ class LeaderModel(ShardModel):
         super().allocate(pages, kv_dtype)
         self.cache = MirroredCache(self.cache, self.ranks, self.cache.data)
 
-    def __call__(self, tokens: Tokens, batch: Batch, taps: Collection[int] = ()) -> tuple[Tensor, dict[int, Tensor]]:
+    def __call__(
+        self, tokens: Tokens, batch: Batch, aux_layers: Collection[int] = ()
+    ) -> tuple[Tensor, dict[int, Tensor]]:
         self.ranks.order("forward", batch.sequences)
         dist.broadcast(self.embed(tokens), 0)
-        return super().__call__(tokens, batch, taps)
+        return super().__call__(tokens, batch, aux_layers)

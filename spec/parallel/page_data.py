@@ -2,7 +2,7 @@
 
 import torch
 
-from draftwood.spec.parallel.handover import PageData
+from draftwood.spec.parallel.kv_transfer import PageData
 from draftwood.verify_kernels.interface import KVCache
 
 

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from draftwood.spec.architecture import Architecture
-from draftwood.spec.checkpoint import Checkpoint
 from draftwood.spec.errors import UserError
-from draftwood.spec.model import Layer, Model
+from draftwood.spec.models.architecture import Architecture
+from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.models.model import Layer, Model
 from draftwood.verify_kernels.interface import Kernels, Linear
 
 QUANTIZATION_BLOCK = 128  # MLPs are cut at multiples of this where they allow it

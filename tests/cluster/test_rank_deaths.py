@@ -3,7 +3,7 @@ import pytest
 from tests.cluster.fleets import body, gone, processes, stream_all
 from tests.server.running import serve, wait_until
 
-FOLLOWER, LEADER = "draftwood.spec.parallel.follower", "draftwood.server.worker"
+FOLLOWER, LEADER = "draftwood.spec.parallel.follower", "draftwood.server.engine_client.worker"
 
 
 @pytest.fixture(scope="module")

@@ -7,16 +7,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from draftwood.drafts.checkpoint import load_head
-from draftwood.drafts.head import Head, HeadDrafter
+from draftwood.drafts.eagle3.checkpoint import load_head
+from draftwood.drafts.eagle3.drafter import Eagle3Drafter, Eagle3Model
+from draftwood.drafts.eagle3.vocabulary import Vocabulary, frequent_rows
 from draftwood.drafts.scratch import CONSIDERED
 from draftwood.drafts.shipped import shipped_draft
-from draftwood.drafts.vocabulary import Vocabulary, frequent_rows
 from draftwood.spec.config import DEFAULT_MODEL
 from draftwood.spec.errors import UserError
-from draftwood.spec.request import Request, Sampling
-from draftwood.spec.tokenizer import Tokenizer
-from draftwood.spec.tree import Tree
+from draftwood.spec.scheduling.request import Request, SamplingParams
+from draftwood.spec.speculation.tree import Tree
+from draftwood.spec.text.tokenizer import Tokenizer
 from draftwood.verify_kernels.batch import Batch, Rows
 from draftwood.verify_kernels.interface import Norm
 from draftwood.verify_kernels.reference import ReferenceKernels
@@ -40,9 +40,9 @@ def test_the_shipped_head_gives_the_chain_that_its_trainer_recorded(engine, monk
     target = engine.model
     head = load_head(shipped_draft(target.checkpoint))
     whole = replace(head, weights=head.weights | {"lm_head": target.embedding}, vocabulary=torch.arange(49152))
-    drafter = HeadDrafter(whole, target, 256, 1, "none")
+    drafter = Eagle3Drafter(whole, target, 256, 1, "none")
     drafter.model.allocate(engine.pool.size)
-    monkeypatch.setattr(engine.runner.followers, "drafters", [drafter])
+    monkeypatch.setattr(engine.runner.drafter_set, "drafters", [drafter])
     engine.add(Request(id="chain", prompt=EXPECTED["ids"][:-1], max_tokens=9))
     assert engine.step().outputs[0].tokens == EXPECTED["ids"][-1:]
     node = Tree(engine.sequences["chain"], 8, 8).root
@@ -87,7 +87,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_through_prefix_hits(tiny
 
 def test_a_drafter_uses_the_targets_noise_when_sampling(tiny_llama):
     engine = make_engine(tiny_llama, draft=tiny_llama, lookup=False, tree_rows=2)
-    sampling = Sampling(temperature=1.0, top_k=CONSIDERED)
+    sampling = SamplingParams(temperature=1.0, top_k=CONSIDERED)
     request = Request(id="a", prompt=[3], max_tokens=200, ignore_eos=True, sampling=sampling)
     assert tokens_per_step(drive(engine, [request])[1]) > 1.8
 
@@ -114,7 +114,7 @@ def test_a_larger_target_gets_a_larger_vocabulary(engine):
 def test_past_its_training_context_a_head_sees_only_the_near_half(tiny_llama):
     target = make_engine(tiny_llama).model
     head = random_head(target.checkpoint, max_positions=128)
-    served = Head(head, target, 256, "none")
+    served = Eagle3Model(head, target, 256, "none")
     served.allocate(16)
     features, pages = torch.randn(200, head.config.hidden_size), range(16)
 

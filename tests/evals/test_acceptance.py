@@ -9,9 +9,9 @@ from draftwood.drafts.loader import build_engine
 from draftwood.evals.acceptance import Answer, Prompt, answer_all, loops
 from draftwood.evals.acceptance_report import summarize
 from draftwood.evals.bootstrap import paired_gain, ratio
-from draftwood.spec.assembly import assemble
+from draftwood.spec.build import assemble
 from draftwood.spec.config import EngineConfig
-from draftwood.spec.report import TraceNode
+from draftwood.spec.outputs import TraceNode
 from tests.drafters import RightDrafter
 
 

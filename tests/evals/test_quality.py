@@ -4,8 +4,8 @@ from scipy import stats
 from transformers import AutoModelForCausalLM
 
 from draftwood.evals.quality import CHUNK_ROWS, answer_logits, compare_logits
-from draftwood.spec.checkpoint import Checkpoint
-from draftwood.spec.model import Model
+from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.models.model import Model
 from draftwood.verify_kernels.reference import ReferenceKernels
 
 

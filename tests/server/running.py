@@ -54,7 +54,7 @@ class Server:
 
     def engine_pid(self):
         children = psutil.Process(self.process.pid).children()
-        return next(child.pid for child in children if "draftwood.server.worker" in child.cmdline())
+        return next(child.pid for child in children if "draftwood.server.engine_client.worker" in child.cmdline())
 
     def samples(self):
         families = text_string_to_metric_families(self.http.get("/metrics").text)

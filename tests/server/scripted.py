@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 from draftwood.spec.errors import RequestError, UserError
-from draftwood.spec.report import Logprobs, Output, Step, StepStats, TraceNode
-from draftwood.spec.request import ModelInfo
+from draftwood.spec.outputs import Logprobs, Output, Step, StepStats, TraceNode
+from draftwood.spec.scheduling.request import ModelInfo
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # only its tokenizer is used
 COMMAND = [sys.executable, "-c", "from tests.server.scripted import main; main()"]
@@ -99,7 +99,8 @@ class ScriptedEngine:
 def main():
     from draftwood import cli
     from draftwood.commands import serve
-    from draftwood.server import limits, supervisor
+    from draftwood.server.engine_client import supervisor
+    from draftwood.server.protocol import limits
 
     serve.load_engine = ScriptedEngine
     limits.CLIENT_STALL_S = float(os.environ.get("SCRIPTED_STALL_S", limits.CLIENT_STALL_S))

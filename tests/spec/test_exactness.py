@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from draftwood.drafts.lookup import Lookup
-from draftwood.spec.request import Request, Sampling
+from draftwood.drafts.ngram import NgramDrafter
+from draftwood.spec.scheduling.request import Request, SamplingParams
 from tests.drafters import RandomDrafter, RightDrafter, WrongDrafter
 from tests.engines import answer, drive, make_engine
 from tests.models import SMALL, tiny_model
@@ -22,7 +22,7 @@ PRECISIONS = [
 
 
 def random_request(rng, index, stems):
-    sampling = Sampling(
+    sampling = SamplingParams(
         temperature=rng.choice([0, 0, 0.7, 1.3]),
         top_k=rng.choice([0, 20]),
         top_p=rng.choice([1, 0.8]),
@@ -62,12 +62,12 @@ def test_tokens_and_logprobs_are_bit_identical_however_they_are_computed(tmp_pat
     right, wrong, noise = RightDrafter(answers), WrongDrafter(answers), RandomDrafter(259, seed)
     pool_gb = 12 * plain.model.page_bytes(precision.get("kv_cache_dtype", "auto")) / 2**30
     cached_tokens = 0
-    for drafters in ([], [right], [wrong], [noise], [wrong, noise, right, Lookup()]):
+    for drafters in ([], [right], [wrong], [noise], [wrong, noise, right, NgramDrafter()]):
         shape = {"tree_rows": rng.choice([None, 7, 64]), "max_step_rows": rng.choice([5, 16, 100])}
         engine = make_engine(folder, drafters, kv_cache_gb=pool_gb, threads=1 + (seed == 0), **shape, **precision)
         outputs, stats = drive(engine, requests, lambda: rng.random() < 0.7)
         assert {id: substance(o) for id, o in outputs.items()} == {id: substance(o) for id, o in expected.items()}
-        assert engine.runner.followers.drafters == drafters
+        assert engine.runner.drafter_set.drafters == drafters
         cached_tokens += sum(output.cached_tokens for output in outputs.values())
         if drafters == [right]:
             assert any(step.accepted for step in stats)
@@ -79,7 +79,9 @@ def test_tokens_and_logprobs_are_bit_identical_however_they_are_computed(tmp_pat
 @pytest.mark.parametrize("draft", ["lookup", "itself"])
 def test_preempted_requests_finish_with_the_same_bits(tiny_llama, draft):
     requests = [
-        Request(id=str(i), prompt=[i + 3] * 9, max_tokens=100, ignore_eos=True, logprobs=1, sampling=Sampling(seed=i))
+        Request(
+            id=str(i), prompt=[i + 3] * 9, max_tokens=100, ignore_eos=True, logprobs=1, sampling=SamplingParams(seed=i)
+        )
         for i in range(5)
     ]
     expected, _ = drive(make_engine(tiny_llama), requests)
@@ -90,7 +92,7 @@ def test_preempted_requests_finish_with_the_same_bits(tiny_llama, draft):
 
 
 def test_a_resumed_request_carries_on_with_the_same_bits(tiny_llama):
-    engine, sampling = make_engine(tiny_llama), Sampling(temperature=1, seed=4, frequency_penalty=1)
+    engine, sampling = make_engine(tiny_llama), SamplingParams(temperature=1, seed=4, frequency_penalty=1)
     request = Request(id="a", prompt=[7, 8, 9], max_tokens=40, sampling=sampling, ignore_eos=True, logprobs=2)
     whole = answer(engine, request)
     for done in (1, 13, 29, 39, 40):
@@ -104,13 +106,13 @@ def test_greedy_text_is_what_transformers_generates(tiny_llama, penalty):
     settings = {"max_new_tokens": 40, "min_new_tokens": 40, "do_sample": False, "repetition_penalty": penalty}
     expected = model.generate(torch.tensor([prompt]), **settings)[0, len(prompt) :].tolist()
     request = Request(
-        id="a", prompt=prompt, max_tokens=40, min_tokens=40, sampling=Sampling(repetition_penalty=penalty)
+        id="a", prompt=prompt, max_tokens=40, min_tokens=40, sampling=SamplingParams(repetition_penalty=penalty)
     )
     assert answer(make_engine(tiny_llama, draft="lookup"), request).tokens == expected
 
 
 def test_penalties_and_bias_follow_openais_formula(tiny_llama):
-    sampling = Sampling(frequency_penalty=0.7, presence_penalty=-1.5, logit_bias={40: 4.0, 2: -100.0})
+    sampling = SamplingParams(frequency_penalty=0.7, presence_penalty=-1.5, logit_bias={40: 4.0, 2: -100.0})
     tokens = answer(make_engine(tiny_llama), Request(id="a", prompt=[9], max_tokens=60, sampling=sampling)).tokens
     logits = AutoModelForCausalLM.from_pretrained(tiny_llama)(torch.tensor([[9, *tokens[:-1]]])).logits[0].detach()
     drawn = torch.nn.functional.one_hot(torch.tensor(tokens), 259)
@@ -121,15 +123,16 @@ def test_penalties_and_bias_follow_openais_formula(tiny_llama):
 
 
 def test_the_real_model_gives_the_same_bits_with_its_draft():
-    from draftwood.spec.tokenizer import Tokenizer
+    from draftwood.spec.text.tokenizer import Tokenizer
 
     prompt = Tokenizer.load(SMALL).encode_chat([{"role": "user", "content": "List the days of the week twice."}])
     requests = [
-        Request(id=str(t), prompt=prompt, max_tokens=40, logprobs=2, sampling=Sampling(temperature=t)) for t in (0, 0.8)
+        Request(id=str(t), prompt=prompt, max_tokens=40, logprobs=2, sampling=SamplingParams(temperature=t))
+        for t in (0, 0.8)
     ]
     engine = make_engine(SMALL, draft="auto", quantize="int8", kv_cache_gb=0.01, max_model_len=128, tree_rows=8)
     drafted, stats = drive(engine, requests)
-    engine.runner.followers.drafters.clear()
+    engine.runner.drafter_set.drafters.clear()
     assert any(step.accepted for step in stats)
     for request in requests:
         assert substance(answer(engine, replace(request, cache_salt=request.id))) == substance(drafted[request.id])

@@ -12,15 +12,15 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from draftwood.cli import main
-from draftwood.drafts.checkpoint import load_head, save_head
+from draftwood.drafts.eagle3.checkpoint import load_head, save_head
 from draftwood.drafts.loader import build_engine
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
-from draftwood.spec.request import Request
-from draftwood.spec.tokenizer import Tokenizer
-from draftwood.training.shards import Shards
+from draftwood.spec.scheduling.request import Request
+from draftwood.spec.text.tokenizer import Tokenizer
+from draftwood.training.data.shards import Shards
+from draftwood.training.data.traffic import TrafficWriter
 from draftwood.training.start import random_weights
-from draftwood.training.traffic import TrafficWriter
 
 SETTINGS = ["max_answer_tokens=32", "batch_tokens=256", "max_positions=128", "epochs=3", "quantize=none"]
 

@@ -5,28 +5,28 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from draftwood.drafts.card import EMBEDDING
-from draftwood.drafts.checkpoint import load_head, save_head
-from draftwood.drafts.head import Head
+from draftwood.drafts.eagle3.checkpoint import load_head, save_head
+from draftwood.drafts.eagle3.drafter import Eagle3Model
 from draftwood.drafts.loader import build_engine
-from draftwood.spec.checkpoint import Checkpoint
 from draftwood.spec.config import EngineConfig
-from draftwood.spec.model import Model
-from draftwood.spec.tokenizer import Tokenizer
-from draftwood.training.batches import Batch
-from draftwood.training.capture import Capture
+from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.models.model import Model
+from draftwood.spec.text.tokenizer import Tokenizer
+from draftwood.training.data.batches import Batch
+from draftwood.training.data.capture import Capture
+from draftwood.training.data.jobs import Jobs
+from draftwood.training.data.prompts import Conversation
+from draftwood.training.data.shards import Example
 from draftwood.training.export import export
-from draftwood.training.jobs import Jobs
-from draftwood.training.model import TrainableHead
-from draftwood.training.prompts import Conversation
+from draftwood.training.model import TrainableEagle3
 from draftwood.training.recipe import Recipe
-from draftwood.training.shards import Example
 from draftwood.verify_kernels import batch as paged
 from draftwood.verify_kernels.backends import load_kernels
 from tests.heads import random_head
 from tests.models import tiny_model
 
 CPU = torch.device("cpu")
-VARIANTS = [{}, {"norm_before_residual": True, "norm_output": True, "taps": (1, 2, 3)}]
+VARIANTS = [{}, {"norm_before_residual": True, "norm_output": True, "aux_layers": (1, 2, 3)}]
 
 
 @pytest.fixture(scope="module")
@@ -41,13 +41,15 @@ def example(prompt, answer):
 
 @torch.no_grad()
 def unroll(head, target, batch, keep=lambda depth: depth.rows >= 0):
-    model = TrainableHead(head, target.tensor(EMBEDDING), target.output_weight(), torch.rand(192) + 0.5)
+    model = TrainableEagle3(head, target.tensor(EMBEDDING), target.output_weight(), torch.rand(192) + 0.5)
     return model(batch, torch.arange(259), 3, keep)
 
 
 def served_chain(head, target, features, tokens, root):
     """The serving head's logits at three depths from `root`, in the order of `head.vocabulary`."""
-    served = Head(head, Model(target, load_kernels("reference", "cpu", torch.float32, 1), 64, "none"), 64, "none")
+    served = Eagle3Model(
+        head, Model(target, load_kernels("reference", "cpu", torch.float32, 1), 64, "none"), 64, "none"
+    )
     served.allocate(4)
     hidden = served.features([features[: root + 1]])
     served.remember(hidden[:root], tokens[:root], paged.Batch.of([paged.Rows.chain(range(4), 1, root)], CPU))
@@ -109,7 +111,7 @@ def test_captured_features_and_labels_are_transformers_through_preemption(target
     for tokens, features, label_ids, label_logprobs in examples:
         with torch.no_grad():
             result = reference(tokens[None].long(), output_hidden_states=True)
-        states = torch.cat([result.hidden_states[tap][0, :-2] for tap in (0, 2, 3)], 1)
+        states = torch.cat([result.hidden_states[layer][0, :-2] for layer in (0, 2, 3)], 1)
         assert ((features - states).norm(dim=1) / states.norm(dim=1)).max() < 0.05
         logprobs = result.logits[0, -len(label_ids) - 1 : -1].log_softmax(1).gather(1, label_ids.long())
         assert (logprobs - label_logprobs).abs().mean() < 0.05

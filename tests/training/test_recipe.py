@@ -1,7 +1,7 @@
 import pytest
 
 from draftwood.drafts.card import read_card
-from draftwood.drafts.checkpoint import SHIPPED
+from draftwood.drafts.eagle3.checkpoint import SHIPPED
 from draftwood.spec.errors import UserError
 from draftwood.training.recipe import load_recipe
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from draftwood.verify_kernels.batch import Batch, Rows
-from draftwood.verify_kernels.interface import Draw, Norm
+from draftwood.verify_kernels.interface import Norm, SamplingMetadata
 from tests.verify_kernels.test_attention import PAGES, make_spec, open_cache, random_branches
 from tests.verify_kernels.test_linear import FORMATS, REFERENCE, error
 
@@ -62,5 +62,5 @@ def test_tree_attention_matches_the_reference_in_each_cache_format(neon, number,
 
 def test_draws_match_the_reference(neon):
     logits = torch.randn(3001) * 2
-    expected = [REFERENCE.draw(logits, Draw(0.8, 500, 0.9, 0.0, 7), position) for position in range(40)]
+    expected = [REFERENCE.sample(logits, SamplingMetadata(0.8, 500, 0.9, 0.0, 7), position) for position in range(40)]
     assert neon("draws", logits, torch.arange(40)).tolist() == expected

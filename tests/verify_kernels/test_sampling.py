@@ -7,7 +7,7 @@ from scipy import stats
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from draftwood.verify_kernels.cpu.backend import CpuKernels
-from draftwood.verify_kernels.interface import Draw
+from draftwood.verify_kernels.interface import SamplingMetadata
 from draftwood.verify_kernels.noise import gumbel
 from draftwood.verify_kernels.reference import ReferenceKernels
 
@@ -42,18 +42,21 @@ def fit(tokens, expected):
     return stats.chisquare(counts[mass > 0], mass[mass > 0] * len(tokens)).pvalue
 
 
-@pytest.mark.parametrize("how", [Draw(1.0, 0, 1, 0, 0), Draw(0.7, 0, 0.9, 0, 1), Draw(1.5, 200, 0.8, 0.02, 2)])
+@pytest.mark.parametrize(
+    "how",
+    [SamplingMetadata(1.0, 0, 1, 0, 0), SamplingMetadata(0.7, 0, 0.9, 0, 1), SamplingMetadata(1.5, 200, 0.8, 0.02, 2)],
+)
 def test_draws_follow_the_distribution_that_transformers_gives(how):
     kernels, logits = CpuKernels(threads=1), language_like_logits()
     # Neighbouring seeds and neighbouring positions must both be independent.
-    tokens = [kernels.draw(logits, how._replace(seed=how.seed + i % 80), i // 80) for i in range(DRAWS)]
+    tokens = [kernels.sample(logits, how._replace(seed=how.seed + i % 80), i // 80) for i in range(DRAWS)]
     assert fit(tokens, probabilities(logits, how)) > 1e-3
 
 
 @pytest.mark.parametrize("bias", [{"temperature": 0.95}, {"top_k": 300}])
 def test_the_distribution_test_fails_a_biased_sampler(bias):
-    kernels, logits, how = CpuKernels(threads=1), language_like_logits(), Draw(1.0, 0, 1, 0, 0)
-    tokens = [kernels.draw(logits, how._replace(**bias), position) for position in range(DRAWS)]
+    kernels, logits, how = CpuKernels(threads=1), language_like_logits(), SamplingMetadata(1.0, 0, 1, 0, 0)
+    tokens = [kernels.sample(logits, how._replace(**bias), position) for position in range(DRAWS)]
     assert fit(tokens, probabilities(logits, how)) < 1e-6
 
 
@@ -70,9 +73,9 @@ def test_every_back_end_draws_the_token_that_the_reference_does(kernels):
         logits = logits.round() if rng.random() < 0.3 else logits  # ties
         logits[1:][torch.rand(len(logits) - 1) < rng.choice([0, 0.9])] = -torch.inf
         filters = rng.choice([0, 1, 7, 10**12]), rng.choice([1, 0.93, 0.31, 0]), rng.choice([0, 0.1, 1])
-        how = Draw(rng.choice([0, 1e-6, 0.7, 100]), *filters, rng.getrandbits(64))
+        how = SamplingMetadata(rng.choice([0, 1e-6, 0.7, 100]), *filters, rng.getrandbits(64))
         position = rng.randrange(10**6)
-        assert kernels.draw(logits.to(kernels.device), how, position) == REFERENCE.draw(logits, how, position), how
+        assert kernels.sample(logits.to(kernels.device), how, position) == REFERENCE.sample(logits, how, position), how
 
 
 @pytest.mark.parametrize("count", [0, 1, 20, 300])
@@ -86,4 +89,4 @@ def test_ranking_matches_the_reference(kernels, count):
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf, torch.inf])
 def test_logits_with_no_finite_best_are_an_error(isa, value):
     with pytest.raises(FloatingPointError):
-        CpuKernels(threads=1, isa=isa).draw(torch.full((100,), value), Draw(1.0, 0, 0.9, 0, 0), 0)
+        CpuKernels(threads=1, isa=isa).sample(torch.full((100,), value), SamplingMetadata(1.0, 0, 0.9, 0, 0), 0)

@@ -11,7 +11,7 @@ from draftwood.verify_kernels.batch import Batch
 from draftwood.verify_kernels.cpu.arena import Arena
 from draftwood.verify_kernels.cpu.machine import choose_instruction_set, usable_cores
 from draftwood.verify_kernels.errors import UnsupportedError
-from draftwood.verify_kernels.interface import AttentionSpec, Block, Draw, Norm, Pick, Ranking, Stack
+from draftwood.verify_kernels.interface import AttentionSpec, Block, Norm, Pick, Ranking, SamplingMetadata, Stack
 
 PACK_ROWS = 2048  # widened at a time while loading, to bound memory
 NO_WINDOW = 1 << 30
@@ -80,10 +80,12 @@ class CpuStack(Stack):
         parts = ([part.native for part in vars(block).values()] for block in blocks)
         self.native = kernels.native.Stack([kernels.native.Block(*natives) for natives in parts])
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, taps: Collection[int] = ()) -> dict[int, Tensor]:
+    def __call__(
+        self, x: Tensor, residual: Tensor, batch: Batch, aux_layers: Collection[int] = ()
+    ) -> dict[int, Tensor]:
         rows, native_batch = self.kernels.native_batch(batch)
-        states = {tap: torch.empty(rows, self.outputs, dtype=FLOAT) for tap in taps}
-        copies = [(tap, state.data_ptr()) for tap, state in states.items()]
+        states = {layer: torch.empty(rows, self.outputs, dtype=FLOAT) for layer in aux_layers}
+        copies = [(layer, state.data_ptr()) for layer, state in states.items()]
         self.native.run(address(x, rows, self.inputs), address(residual, rows, self.outputs), native_batch, copies)
         return states
 
@@ -136,7 +138,7 @@ class CpuKernels:
         norm: Norm | None = None,
         gated: bool = False,
         quantize: str = "none",
-        wide: bool = False,
+        fp32_output: bool = False,
     ) -> CpuLinear:
         outputs, inputs = len(weight) // (2 if gated else 1), weight.shape[1]
         stored = self.format(quantize, "none", ("int8", "int4"), "weights")
@@ -183,7 +185,7 @@ class CpuKernels:
     def page_bytes(self, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> int:
         return int(self.native_cache(0, 1, 1, kv_heads, head_dim, kv_dtype).page_bytes())
 
-    def draw(self, logits: Tensor, how: Draw, position: int) -> int:
+    def sample(self, logits: Tensor, how: SamplingMetadata, position: int) -> int:
         size = logits.shape[0]
         temperature, top_k, top_p, min_p, seed = how
         token = self.native.draw(

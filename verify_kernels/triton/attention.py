@@ -14,7 +14,7 @@ from torch import Tensor
 
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch
 from draftwood.verify_kernels.interface import AttentionSpec
-from draftwood.verify_kernels.triton.card import Card
+from draftwood.verify_kernels.triton.device import DeviceProperties
 from draftwood.verify_kernels.triton.fp8 import from_fp8
 from draftwood.verify_kernels.triton.rope import rotate_and_store
 
@@ -133,7 +133,7 @@ def _join(
 
 @dataclass
 class TritonAttention:
-    card: Card
+    gpu: DeviceProperties
     dtype: torch.dtype
     spec: AttentionSpec
     cache: Tensor  # [slots, slot]
@@ -141,38 +141,38 @@ class TritonAttention:
 
     def store(self, kv: Tensor, batch: Batch) -> None:
         no_queries = kv.new_empty(1, dtype=self.dtype)
-        rotate_and_store(self.card, kv, no_queries, self.cache, self.scales, batch, self.spec)
+        rotate_and_store(self.gpu, kv, no_queries, self.cache, self.scales, batch, self.spec)
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         """Rows past the last sequence's are padding. They come back as their own queries, which are finite."""
-        card, spec, rows, sequences = self.card, self.spec, len(qkv), len(batch.pages)
+        gpu, spec, rows, sequences = self.gpu, self.spec, len(qkv), len(batch.pages)
         # A program reads its queries before it writes their results, and no other needs them by then.
         out = qkv.new_empty(rows, spec.heads * spec.head_dim, dtype=self.dtype)
-        rotate_and_store(card, qkv, out, self.cache, self.scales, batch, spec)
+        rotate_and_store(gpu, qkv, out, self.cache, self.scales, batch, spec)
 
         group, width = spec.heads // spec.kv_heads, max(16, triton.next_power_of_2(spec.head_dim))
         lanes = 16 if rows * group <= 16 * sequences else max(64, triton.next_power_of_2(group))
         keys = max(16, min(64, (16 << 10) // (width * self.dtype.itemsize)))
         # Looking up pages takes up half of the stages. Wide tiles get fewer, so that two fit on a processor.
-        stages = 2 if card.shared_bytes <= 64 << 10 else 5 if lanes == 16 else 3
+        stages = 2 if gpu.shared_bytes <= 64 << 10 else 5 if lanes == 16 else 3
         whole_tiles = rows // (lanes // group)
         busy = max(whole_tiles, sequences) * spec.kv_heads
-        splits = max(1, min(2 * card.processors // busy, triton.cdiv(batch.most_keys, 2 * keys), MOST_SPLITS))
+        splits = max(1, min(2 * gpu.processors // busy, triton.cdiv(batch.most_keys, 2 * keys), MOST_SPLITS))
         units = rows * spec.heads
         parts = qkv.new_empty(units * splits if splits > 1 else 1, spec.head_dim, dtype=torch.float32)
         log_totals = parts.new_empty(len(parts))
-        card.launch(
+        gpu.launch(
             _attend, (whole_tiles + sequences, spec.kv_heads, splits),
             out, self.cache, self.scales, out, parts, log_totals,
             batch.trunks, batch.branches, batch.positions, batch.row_starts, batch.pages,
             sequences, batch.pages.stride(0), spec.window or FAR.value, spec.first_key,
             GROUP=group, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, SLOT=self.cache.shape[1],
-            NATIVE=card.native_fp8 and self.scales is not None, LANES=lanes, KEYS=keys, WIDTH=width,
+            NATIVE=gpu.native_fp8 and self.scales is not None, LANES=lanes, KEYS=keys, WIDTH=width,
             num_stages=stages,
         )  # fmt: skip
         if splits > 1:
-            card.launch(
-                _join, (triton.cdiv(units, card.widen),), parts, log_totals, out, batch.row_starts[-1:], splits,
-                HEADS=spec.heads, DIM=spec.head_dim, UNITS=card.widen, SPLITS=MOST_SPLITS, WIDTH=width,
+            gpu.launch(
+                _join, (triton.cdiv(units, gpu.widen),), parts, log_totals, out, batch.row_starts[-1:], splits,
+                HEADS=spec.heads, DIM=spec.head_dim, UNITS=gpu.widen, SPLITS=MOST_SPLITS, WIDTH=width,
             )  # fmt: skip
         return out

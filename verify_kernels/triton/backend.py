@@ -9,10 +9,10 @@ from torch import Tensor
 
 from draftwood.verify_kernels.batch import PAGE_TOKENS
 from draftwood.verify_kernels.errors import UnsupportedError
-from draftwood.verify_kernels.interface import Block, Draw, Norm, Pick, Ranking, Stack
+from draftwood.verify_kernels.interface import Block, Norm, Pick, Ranking, SamplingMetadata, Stack
 from draftwood.verify_kernels.reference import gather
 from draftwood.verify_kernels.triton.cache import TritonCache, slot_layout
-from draftwood.verify_kernels.triton.card import Card, upload
+from draftwood.verify_kernels.triton.device import DeviceProperties, upload
 from draftwood.verify_kernels.triton.fused import FUSED_ROWS
 from draftwood.verify_kernels.triton.linear import TritonBlock, TritonLinear
 from draftwood.verify_kernels.triton.quantized import SCHEMES, Packed, pack
@@ -24,13 +24,13 @@ from draftwood.verify_kernels.triton.sampling import best_tokens, draw_rows, enc
 class TritonKernels:
     name = "triton"
 
-    def __init__(self, device: torch.device | str, dtype: torch.dtype, card: Card | None = None) -> None:
+    def __init__(self, device: torch.device | str, dtype: torch.dtype, gpu: DeviceProperties | None = None) -> None:
         self.device, self.dtype = torch.device(device), dtype
         if self.device.type == "cuda":
             if self.device.index is None:
                 self.device = torch.device("cuda", torch.cuda.current_device())
             torch.cuda.set_device(self.device)  # Triton launches on the current device, wherever the tensors are
-        self.card = card or Card.of(self.device, dtype)
+        self.gpu = gpu or DeviceProperties.of(self.device, dtype)
         self._fusing_wins: dict[tuple[object, ...], bool] = {}
 
     def linear(
@@ -41,7 +41,7 @@ class TritonKernels:
         norm: Norm | None = None,
         gated: bool = False,
         quantize: str = "none",
-        wide: bool = False,
+        fp32_output: bool = False,
     ) -> TritonLinear:
         stored: Tensor | Packed
         if quantize in SCHEMES:
@@ -52,7 +52,7 @@ class TritonKernels:
             raise UnsupportedError(f"the triton back end has no {quantize} weights")
         bias = None if bias is None else bias.to(self.device, torch.float32).contiguous()
         width = len(weight) // 2 if gated else len(weight)
-        layer = TritonLinear(self.card, self.dtype, stored, quantize, bias, norm, width, gated, wide)
+        layer = TritonLinear(self.gpu, self.dtype, stored, quantize, bias, norm, width, gated, fp32_output)
         if self.device.type == "cuda" and quantize == "none":
             layer.fuses = self._fusing_is_faster(layer, weight.shape[1])
         return layer
@@ -74,7 +74,7 @@ class TritonKernels:
         return Stack([TritonBlock(**vars(block)) if isinstance(block.out, TritonLinear) else block for block in blocks])
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return rms_norm(self.card, x, norm, self.dtype)
+        return rms_norm(self.gpu, x, norm, self.dtype)
 
     def gather(self, *picks: Pick, scale: Tensor | None = None) -> Tensor:
         return gather(picks, scale, self.rms_norm)
@@ -82,15 +82,15 @@ class TritonKernels:
     def kv_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> TritonCache:
         size, dtype = slot_layout(kv_heads, head_dim, self.dtype, kv_dtype)
         data = torch.zeros(layers, pages, PAGE_TOKENS, size, dtype=dtype, device=self.device)
-        return TritonCache(self.card, data, self.dtype, fp8=kv_dtype == "fp8")
+        return TritonCache(self.gpu, data, self.dtype, fp8=kv_dtype == "fp8")
 
     def page_bytes(self, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> int:
         size, dtype = slot_layout(kv_heads, head_dim, self.dtype, kv_dtype)
         return PAGE_TOKENS * size * dtype.itemsize
 
-    def draw(self, logits: Tensor, how: Draw, position: int) -> int:
+    def sample(self, logits: Tensor, how: SamplingMetadata, position: int) -> int:
         draws, (owners, positions) = upload(encode([how]), self.device), upload([[0], [position]], self.device)
-        if (token := int(draw_rows(self.card, logits[None].contiguous(), draws, owners, positions))) < 0:
+        if (token := int(draw_rows(self.gpu, logits[None].contiguous(), draws, owners, positions))) < 0:
             raise FloatingPointError("no token has a finite logit")
         return token
 

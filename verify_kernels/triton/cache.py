@@ -11,7 +11,7 @@ from draftwood.verify_kernels.batch import PAGE_TOKENS
 from draftwood.verify_kernels.errors import UnsupportedError
 from draftwood.verify_kernels.interface import AttentionSpec
 from draftwood.verify_kernels.triton.attention import TritonAttention
-from draftwood.verify_kernels.triton.card import Card, upload
+from draftwood.verify_kernels.triton.device import DeviceProperties, upload
 
 
 def slot_layout(kv_heads: int, head_dim: int, dtype: torch.dtype, kv_dtype: str) -> tuple[int, torch.dtype]:
@@ -39,16 +39,16 @@ def _move(
 
 
 class TritonCache:
-    def __init__(self, card: Card, data: Tensor, dtype: torch.dtype, fp8: bool) -> None:
-        self.card, self.dtype, self.fp8 = card, dtype, fp8
+    def __init__(self, gpu: DeviceProperties, data: Tensor, dtype: torch.dtype, fp8: bool) -> None:
+        self.gpu, self.dtype, self.fp8 = gpu, dtype, fp8
         self.data = data  # [layers, pages, PAGE_TOKENS, slot]
 
     def attention(self, layer: int, spec: AttentionSpec) -> TritonAttention:
         slots = self.data[layer].flatten(0, 1)
         if self.fp8:
             scales = slots[:, 2 * spec.kv_heads * spec.head_dim // 4 :]
-            return TritonAttention(self.card, self.dtype, spec, slots.view(torch.int8), scales)
-        return TritonAttention(self.card, self.dtype, spec, slots, None)
+            return TritonAttention(self.gpu, self.dtype, spec, slots.view(torch.int8), scales)
+        return TritonAttention(self.gpu, self.dtype, spec, slots, None)
 
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self.move_paths(*upload([[[*sources, -1]], [[*targets, -1]]], self.data.device))
@@ -58,4 +58,4 @@ class TritonCache:
         words = self.data.view(torch.int32)
         (layers, pages, _, slot_words), (paths, length) = words.shape, sources.shape
         grid, slots = (paths, layers, triton.cdiv(slot_words, 1024)), pages * PAGE_TOKENS
-        self.card.launch(_move, grid, words, sources, targets, slots, length, SLOT_WORDS=slot_words, WORDS=1024)
+        self.gpu.launch(_move, grid, words, sources, targets, slots, length, SLOT_WORDS=slot_words, WORDS=1024)

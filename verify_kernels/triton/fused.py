@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from draftwood.verify_kernels.interface import Norm
-from draftwood.verify_kernels.triton.card import Card
+from draftwood.verify_kernels.triton.device import DeviceProperties
 from draftwood.verify_kernels.triton.rowwise import silu
 
 FUSED_ROWS = 16
@@ -57,15 +57,15 @@ def can_fuse_norm(dtype: torch.dtype) -> bool:
 
 
 def fused_linear(
-    card: Card, x: Tensor, norm: Norm | None, weight: Tensor, bias: Tensor | None, out: Tensor, *, adds: bool
+    gpu: DeviceProperties, x: Tensor, norm: Norm | None, weight: Tensor, bias: Tensor | None, out: Tensor, *, adds: bool
 ) -> None:
     """Norm, product, bias, gate (if the weight is twice as tall as `out` is wide) and residual."""
     rows, width = out.shape
-    outputs, inputs = 32 * card.widen, 256 // weight.itemsize * (1 if norm else 2)
+    outputs, inputs = 32 * gpu.widen, 256 // weight.itemsize * (1 if norm else 2)
     scale, eps = norm or (None, 0.0)
-    card.launch(
+    gpu.launch(
         _fused_linear, (triton.cdiv(len(weight), outputs),),
         x, scale, weight, bias, out, rows, x.shape[1], width, eps, int(adds),
         GATED=len(weight) != width, ROWS=FUSED_ROWS, OUTPUTS=outputs, INPUTS=inputs,
-        num_stages=card.stages(inputs * (outputs * weight.itemsize + FUSED_ROWS * x.itemsize)),
+        num_stages=gpu.stages(inputs * (outputs * weight.itemsize + FUSED_ROWS * x.itemsize)),
     )  # fmt: skip

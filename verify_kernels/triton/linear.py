@@ -9,7 +9,7 @@ from torch import Tensor
 
 from draftwood.verify_kernels.batch import Batch
 from draftwood.verify_kernels.interface import Block, Norm
-from draftwood.verify_kernels.triton.card import Card, upload
+from draftwood.verify_kernels.triton.device import DeviceProperties, upload
 from draftwood.verify_kernels.triton.fused import FUSED_ROWS, can_fuse_norm, fused_linear
 from draftwood.verify_kernels.triton.quantized import Packed, pack, quantized_product
 from draftwood.verify_kernels.triton.rowwise import finish, rms_norm
@@ -17,7 +17,7 @@ from draftwood.verify_kernels.triton.rowwise import finish, rms_norm
 
 @dataclass
 class TritonLinear:
-    card: Card
+    gpu: DeviceProperties
     dtype: torch.dtype
     weight: Tensor | Packed
     scheme: str
@@ -25,7 +25,7 @@ class TritonLinear:
     norm: Norm | None
     width: int  # of the result
     gated: bool
-    wide: bool
+    fp32_output: bool
     fuses: bool = True  # whether a few rows take the one-launch kernel in place of the library's product
 
     @property
@@ -42,7 +42,7 @@ class TritonLinear:
     def products(self, x: Tensor) -> Tensor:
         """[parts, rows, outputs], to be summed over the parts."""
         if isinstance(self.weight, Packed):
-            return quantized_product(self.card, x, self.weight, self.scheme)
+            return quantized_product(self.gpu, x, self.weight, self.scheme)
         return F.linear(x, self.weight)[None]
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
@@ -50,17 +50,19 @@ class TritonLinear:
         if norm is None:
             x = x.to(self.dtype)
         elif not (one_launch and can_fuse_norm(self.dtype)):
-            x, norm = rms_norm(self.card, x, norm, self.dtype), None
-        if self.scheme == "none" and not (one_launch or adds or self.gated or self.wide or self.bias is not None):
+            x, norm = rms_norm(self.gpu, x, norm, self.dtype), None
+        if self.scheme == "none" and not (
+            one_launch or adds or self.gated or self.fp32_output or self.bias is not None
+        ):
             return self.products(x)[0]
 
-        dtype = torch.float32 if self.wide else self.dtype
+        dtype = torch.float32 if self.fp32_output else self.dtype
         out = x.new_empty(len(x), self.width, dtype=dtype) if add_to is None else add_to
         assert out.is_contiguous()
         if one_launch:
-            fused_linear(self.card, x.contiguous(), norm, self.stored[0], self.bias, out, adds=adds)
+            fused_linear(self.gpu, x.contiguous(), norm, self.stored[0], self.bias, out, adds=adds)
         else:
-            finish(self.card, self.products(x.contiguous()), self.bias, out, gated=self.gated, adds=adds)
+            finish(self.gpu, self.products(x.contiguous()), self.bias, out, gated=self.gated, adds=adds)
         return out
 
     def replace_rows(self, rows: Sequence[int], weight: Tensor) -> None:
@@ -86,4 +88,4 @@ class TritonBlock(Block):
         if out.is_one_launch(len(x)) or out.bias is not None or norm is None:
             return super().__call__(x, residual, batch)
         products = out.products(self.attention(self.qkv(x), batch))
-        self.down(self.after_norm(rms_norm(out.card, residual, norm, out.dtype, products)), residual)
+        self.down(self.after_norm(rms_norm(out.gpu, residual, norm, out.dtype, products)), residual)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from draftwood.verify_kernels.triton.card import Card
+from draftwood.verify_kernels.triton.device import DeviceProperties
 
 
 @triton.jit
@@ -29,7 +29,9 @@ def _penalize(
     tl.store(out + index * vocab + token, x + tl.load(past + 2 * vocab, live, 0.0), live)
 
 
-def penalize(card: Card, logits: Tensor, history: Tensor, penalties: Tensor, rows: Tensor, *columns: Tensor) -> Tensor:
+def penalize(
+    gpu: DeviceProperties, logits: Tensor, history: Tensor, penalties: Tensor, rows: Tensor, *columns: Tensor
+) -> Tensor:
     """`logits` are those of `rows`, and `columns` are the batch's owners, tokens, branches and row starts.
 
     `history` is [sequences, 3, vocabulary]: whether a token was seen, its count in the output, and its bias.
@@ -37,5 +39,5 @@ def penalize(card: Card, logits: Tensor, history: Tensor, penalties: Tensor, row
     """
     out, vocab = torch.empty_like(logits), logits.shape[1]
     grid = (len(logits), triton.cdiv(vocab, 2048))
-    card.launch(_penalize, grid, logits, out, history, penalties, rows, *columns, vocab, BLOCK=2048)
+    gpu.launch(_penalize, grid, logits, out, history, penalties, rows, *columns, vocab, BLOCK=2048)
     return out

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from draftwood.verify_kernels.triton.card import Card
+from draftwood.verify_kernels.triton.device import DeviceProperties
 from draftwood.verify_kernels.triton.fp8 import FP8_MAX, from_fp8
 
 SCHEMES = ("fp8", "int8", "int4")
@@ -97,21 +97,23 @@ def _widen(
     tl.store(out + column[:, None] * inputs + k, weights, (column < outputs)[:, None] & (k < inputs))
 
 
-def quantized_product(card: Card, x: Tensor, weight: Packed, scheme: str) -> Tensor:
+def quantized_product(gpu: DeviceProperties, x: Tensor, weight: Packed, scheme: str) -> Tensor:
     """[parts, rows, outputs], to be summed over the parts."""
     (rows, inputs), outputs = x.shape, len(weight.codes)
-    blocks, kind = triton.cdiv(inputs, BLOCK.value), {"SCHEME": scheme, "NATIVE": card.native_fp8 and scheme == "fp8"}
+    blocks, kind = triton.cdiv(inputs, BLOCK.value), {"SCHEME": scheme, "NATIVE": gpu.native_fp8 and scheme == "fp8"}
     if rows > MOST_ROWS:
-        wide, tile = x.new_empty(outputs, inputs), 16 * card.widen
-        card.launch(_widen, (triton.cdiv(outputs, tile), blocks), *weight, wide, inputs, outputs, **kind, OUTPUTS=tile)
-        return F.linear(x, wide)[None]
-    tile_rows, tile = 16 if rows <= 16 else 64, 64 * card.widen
+        fp32_output, tile = x.new_empty(outputs, inputs), 16 * gpu.widen
+        gpu.launch(
+            _widen, (triton.cdiv(outputs, tile), blocks), *weight, fp32_output, inputs, outputs, **kind, OUTPUTS=tile
+        )
+        return F.linear(x, fp32_output)[None]
+    tile_rows, tile = 16 if rows <= 16 else 64, 64 * gpu.widen
     tiles = (triton.cdiv(rows, tile_rows), triton.cdiv(outputs, tile))
     # Narrow weights need several programs on each processor to keep enough loads in flight.
-    parts = max(1, min(4 * card.processors // (tiles[0] * tiles[1]), blocks // 2, 8))
+    parts = max(1, min(4 * gpu.processors // (tiles[0] * tiles[1]), blocks // 2, 8))
     out = x.new_empty(parts, rows, outputs, dtype=torch.float32)
-    card.launch(
+    gpu.launch(
         _quantized_product, (*tiles, parts), x, *weight, out, rows, inputs, outputs, **kind,
-        ROWS=tile_rows, OUTPUTS=tile, num_stages=card.stages(BLOCK.value * (tile + tile_rows * x.itemsize)),
+        ROWS=tile_rows, OUTPUTS=tile, num_stages=gpu.stages(BLOCK.value * (tile + tile_rows * x.itemsize)),
     )  # fmt: skip
     return out

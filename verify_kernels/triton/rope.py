@@ -6,7 +6,7 @@ from torch import Tensor
 
 from draftwood.verify_kernels.batch import Batch
 from draftwood.verify_kernels.interface import AttentionSpec
-from draftwood.verify_kernels.triton.card import Card
+from draftwood.verify_kernels.triton.device import DeviceProperties
 from draftwood.verify_kernels.triton.fp8 import FP8_MAX, to_fp8
 
 
@@ -56,11 +56,17 @@ def _rotate_and_store(
 
 
 def rotate_and_store(
-    card: Card, x: Tensor, queries: Tensor, cache: Tensor, scales: Tensor | None, batch: Batch, spec: AttentionSpec
+    gpu: DeviceProperties,
+    x: Tensor,
+    queries: Tensor,
+    cache: Tensor,
+    scales: Tensor | None,
+    batch: Batch,
+    spec: AttentionSpec,
 ) -> None:
     """`x` is [rows, any queries, then keys and values]. A row with a negative slot is padding, and stores nothing."""
-    all_heads, units = x.shape[1] // spec.head_dim, 16 * card.widen
-    card.launch(
+    all_heads, units = x.shape[1] // spec.head_dim, 16 * gpu.widen
+    gpu.launch(
         _rotate_and_store, (triton.cdiv(len(x) * all_heads, units),),
         x.contiguous(), queries, cache, scales, spec.rope, batch.positions, batch.slots,
         *(spec.q_norm or (None, 0.0)), *(spec.k_norm or (None, 0.0)), len(x), all_heads - 2 * spec.kv_heads,

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from draftwood.verify_kernels.interface import Norm
-from draftwood.verify_kernels.triton.card import Card
+from draftwood.verify_kernels.triton.device import DeviceProperties
 
 
 @triton.jit(do_not_specialize=["rows", "parts"])
@@ -27,13 +27,15 @@ def _norm(
     tl.store(out + row * width + column, values * scale * tl.load(weight + column, column < width, 0.0), live)
 
 
-def rms_norm(card: Card, x: Tensor, norm: Norm, dtype: torch.dtype, products: Tensor | None = None) -> Tensor:
+def rms_norm(
+    gpu: DeviceProperties, x: Tensor, norm: Norm, dtype: torch.dtype, products: Tensor | None = None
+) -> Tensor:
     """Any `products`, of [parts, rows, width], are first added to `x` in place."""
     (rows, width), out = x.shape, x.new_empty(x.shape, dtype=dtype)
-    card.launch(
-        _norm, (triton.cdiv(rows, card.widen),),
+    gpu.launch(
+        _norm, (triton.cdiv(rows, gpu.widen),),
         x.contiguous(), products, norm.weight, out, rows, width, 0 if products is None else len(products), norm.eps,
-        ROWS=card.widen, WIDTH=triton.next_power_of_2(width), num_warps=8,
+        ROWS=gpu.widen, WIDTH=triton.next_power_of_2(width), num_warps=8,
     )  # fmt: skip
     return out
 
@@ -70,9 +72,11 @@ def _finish(
     tl.store(out + row * width + column, y, live)
 
 
-def finish(card: Card, products: Tensor, bias: Tensor | None, out: Tensor, *, gated: bool, adds: bool) -> None:
+def finish(
+    gpu: DeviceProperties, products: Tensor, bias: Tensor | None, out: Tensor, *, gated: bool, adds: bool
+) -> None:
     """Sum products of [parts, rows, outputs], add the bias, apply the gate, and store to or add to `out`."""
     rows, width = out.shape
-    grid = (triton.cdiv(rows, card.widen), triton.cdiv(width, 1024))
+    grid = (triton.cdiv(rows, gpu.widen), triton.cdiv(width, 1024))
     sizes = (rows, width, len(products), int(adds))
-    card.launch(_finish, grid, products, bias, out, *sizes, GATED=gated, ROWS=card.widen, COLUMNS=1024)
+    gpu.launch(_finish, grid, products, bias, out, *sizes, GATED=gated, ROWS=gpu.widen, COLUMNS=1024)

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from draftwood.verify_kernels import noise
 from draftwood.verify_kernels.batch import Batch
-from draftwood.verify_kernels.interface import Draw
-from draftwood.verify_kernels.triton.card import Card
+from draftwood.verify_kernels.interface import SamplingMetadata
+from draftwood.verify_kernels.triton.device import DeviceProperties
 
 GOLDEN = tl.constexpr(int(noise.GOLDEN))
 INF = tl.constexpr(float("inf"))
-DRAW_WORDS = tl.constexpr(len(Draw._fields))
+DRAW_WORDS = tl.constexpr(len(SamplingMetadata._fields))
 
 
-def encode(draws: Sequence[Draw]) -> NDArray[np.int64]:
-    """[draws, DRAW_WORDS]: the fields of `Draw` in order, as float64 bits but for the seed."""
+def encode(draws: Sequence[SamplingMetadata]) -> NDArray[np.int64]:
+    """[draws, DRAW_WORDS]: the fields of `SamplingMetadata` in order, as float64 bits but for the seed."""
     # A temperature that float32 would round to 0 must still break ties by noise.
     filters = [(how.temperature and max(how.temperature, 1e-30), min(how.top_k, 2**31), *how[2:4]) for how in draws]
     seeds = np.array([how.seed for how in draws], np.uint64)
@@ -141,21 +141,21 @@ def _final(
     tl.store(out + row, tl.where(best > -INF, token, -1))
 
 
-def draw_rows(card: Card, logits: Tensor, draws: Tensor, owners: Tensor, positions: Tensor) -> Tensor:
+def draw_rows(gpu: DeviceProperties, logits: Tensor, draws: Tensor, owners: Tensor, positions: Tensor) -> Tensor:
     """[rows] tokens, and -1 where no logit is finite. Row `r` follows `draws[owners[r]]`, from `encode`."""
     rows, vocab = logits.shape
-    block = min(2048 * card.widen, triton.next_power_of_2(vocab))
-    heats, programs = triton.cdiv(vocab, block), triton.cdiv(rows, card.widen)
+    block = min(2048 * gpu.widen, triton.next_power_of_2(vocab))
+    heats, programs = triton.cdiv(vocab, block), triton.cdiv(rows, gpu.widen)
     floors, out = logits.new_empty(rows), owners.new_empty(rows)
     results = (logits.new_empty(rows, heats), logits.new_empty(rows, heats), owners.new_empty(rows, heats))
-    survey = min(8192 * card.widen, triton.next_power_of_2(vocab))
-    card.launch(_floors, (rows,), logits, draws, owners, floors, vocab, BLOCK=survey, num_warps=16)
-    card.launch(
+    survey = min(8192 * gpu.widen, triton.next_power_of_2(vocab))
+    gpu.launch(_floors, (rows,), logits, draws, owners, floors, vocab, BLOCK=survey, num_warps=16)
+    gpu.launch(
         _heats, (programs, heats), logits, draws, owners, positions, floors, *results, rows, vocab,
-        ROWS=card.widen, BLOCK=block, num_warps=8,
+        ROWS=gpu.widen, BLOCK=block, num_warps=8,
     )  # fmt: skip
-    tile = {"ROWS": card.widen, "HEATS": triton.next_power_of_2(heats)}
-    card.launch(_final, (programs,), draws, owners, *results, out, rows, heats, **tile, num_warps=1)
+    tile = {"ROWS": gpu.widen, "HEATS": triton.next_power_of_2(heats)}
+    gpu.launch(_final, (programs,), draws, owners, *results, out, rows, heats, **tile, num_warps=1)
     return out
 
 
@@ -169,11 +169,11 @@ def _foresee(
     tl.store(out + at, _setting(how) * gumbel(tl.load(how + 4), position, tl.load(tokens + at)))
 
 
-def foresee(card: Card, tokens: Tensor, draws: Tensor, batch: Batch) -> Tensor:
+def foresee(gpu: DeviceProperties, tokens: Tensor, draws: Tensor, batch: Batch) -> Tensor:
     """What the draw after each row will add to the logits of its [rows, some] tokens. Sequences have equal rows."""
-    out, block = torch.empty_like(tokens, dtype=torch.float32), 128 * card.widen
+    out, block = torch.empty_like(tokens, dtype=torch.float32), 128 * gpu.widen
     grid, sizes = (triton.cdiv(tokens.numel(), block),), (tokens.numel(), batch.most_rows)
-    card.launch(_foresee, grid, tokens, draws, batch.positions, out, *sizes, WIDTH=tokens.shape[1], BLOCK=block)
+    gpu.launch(_foresee, grid, tokens, draws, batch.positions, out, *sizes, WIDTH=tokens.shape[1], BLOCK=block)
     return out
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, Batch
 from draftwood.verify_kernels.triton.attention import BITS, PAGE
-from draftwood.verify_kernels.triton.card import Card
+from draftwood.verify_kernels.triton.device import DeviceProperties
 
 DOUBLINGS = tl.constexpr((MAX_TREE_ROWS - 1).bit_length())
 
@@ -55,11 +55,11 @@ def _lay_out(
     tl.store(slots + row, tl.load(pages + sequence * most_pages + key // PAGE, live, 0) * PAGE + key % PAGE, live)
 
 
-def lay_out(card: Card, nodes: Nodes, roots: Tensor, tokens: Tensor, owners: Tensor, batch: Batch) -> None:
+def lay_out(gpu: DeviceProperties, nodes: Nodes, roots: Tensor, tokens: Tensor, owners: Tensor, batch: Batch) -> None:
     """Fill the rows that `batch.row_starts` gives each tree. `roots` holds each root's position, or -1 for no tree."""
     columns = (tokens, owners, batch.trunks, batch.branches, batch.positions, batch.slots)
     tables = (batch.row_starts, batch.pages, batch.pages.stride(0))
-    card.launch(_lay_out, (len(batch.pages),), *nodes, roots, *columns, *tables)
+    gpu.launch(_lay_out, (len(batch.pages),), *nodes, roots, *columns, *tables)
 
 
 @triton.jit
@@ -89,7 +89,7 @@ def _walk(
     tl.store(ends + sequence, start + at)
 
 
-def walk(card: Card, tokens: Tensor, drawn: Tensor, roots: Tensor, batch: Batch, out: Walked) -> None:
+def walk(gpu: DeviceProperties, tokens: Tensor, drawn: Tensor, roots: Tensor, batch: Batch, out: Walked) -> None:
     """From each root, follow the child that holds the token drawn, for as long as there is one."""
     columns = (batch.branches, batch.slots, batch.row_starts)
-    card.launch(_walk, (len(batch.pages),), tokens, drawn, roots, *columns, *out, num_warps=1)
+    gpu.launch(_walk, (len(batch.pages),), tokens, drawn, roots, *columns, *out, num_warps=1)

@@ -45,7 +45,7 @@ def test_a_commit_that_moves_nothing_is_caught(monkeypatch, capsys):
 
 def test_a_sampler_that_ignores_the_noise_is_caught():
     kernels = ReferenceKernels()
-    kernels.draw = lambda logits, how, position: int(logits.argmax())
+    kernels.sample = lambda logits, how, position: int(logits.argmax())
     assert generation_error(kernels, "head", tokens=5) > 0.5
 
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from draftwood.server.cluster.mailbox import Letter, Mailbox, Sender
-from draftwood.spec.report import Output
+from draftwood.spec.outputs import Output
 
 
 def letter(sender, tokens):

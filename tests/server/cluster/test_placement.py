@@ -6,8 +6,8 @@ from draftwood.cli import main
 from draftwood.server.cluster.fleet import SILENT_S, Fleet
 from draftwood.server.cluster.mailbox import Letter
 from draftwood.server.cluster.placement import MOST_EXTRA_REQUESTS, Prefixes, block_names, rank_replicas
-from draftwood.spec.report import StepStats
-from draftwood.spec.request import ModelInfo, Request
+from draftwood.spec.outputs import StepStats
+from draftwood.spec.scheduling.request import ModelInfo, Request
 
 
 def names(prompt, salt=None):

@@ -2,8 +2,8 @@
 
 import torch
 
-from draftwood.drafts.checkpoint import save_head
-from draftwood.drafts.layout import HeadCheckpoint, HeadConfig
+from draftwood.drafts.eagle3.checkpoint import save_head
+from draftwood.drafts.eagle3.config import Eagle3Checkpoint, Eagle3Config
 from tests.models import tiny_model
 
 
@@ -16,8 +16,8 @@ def random_head(folder):
     sizes = {"hidden_size": 96, "target_hidden_size": 96, "intermediate_size": 64, "vocab_size": 259}
     attention = {"heads": 2, "kv_heads": 1, "head_dim": 16, "max_positions": 512}
     rope = {"rope_type": "default", "rope_theta": 1e4}
-    config = HeadConfig(**sizes, **attention, eps=1e-6, taps=(1, 2, 3), rope_parameters=rope)
+    config = Eagle3Config(**sizes, **attention, eps=1e-6, aux_layers=(1, 2, 3), rope_parameters=rope)
     random = torch.Generator().manual_seed(0)
     weights = {name: 0.2 * torch.randn(shape, generator=random) for name, shape in config.shapes().items()}
-    save_head(HeadCheckpoint(name="random", config=config, weights=weights, vocabulary=torch.arange(259)), folder)
+    save_head(Eagle3Checkpoint(name="random", config=config, weights=weights, vocabulary=torch.arange(259)), folder)
     return str(folder)

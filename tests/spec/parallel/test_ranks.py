@@ -5,12 +5,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from draftwood.evals.quality import answer_logits
-from draftwood.spec.checkpoint import Checkpoint
 from draftwood.spec.errors import UserError
-from draftwood.spec.parallel.courier import Courier
-from draftwood.spec.parallel.handover import Export, Import
+from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.parallel.kv_connector import KVConnector
+from draftwood.spec.parallel.kv_transfer import Export, Import
 from draftwood.spec.parallel.shard import Shard, ShardModel
-from draftwood.spec.request import Request, Sampling
+from draftwood.spec.scheduling.request import Request, SamplingParams
 from draftwood.verify_kernels.reference import ReferenceKernels
 from tests.drafters import RandomDrafter, RightDrafter, WrongDrafter
 from tests.engines import answer, drive, make_engine
@@ -32,7 +32,7 @@ def requests(salt):
             id=str(n),
             prompt=rng.choices(range(259), k=rng.randrange(1, 50)),
             max_tokens=12,
-            sampling=Sampling(temperature=n % 2, seed=n),
+            sampling=SamplingParams(temperature=n % 2, seed=n),
             logprobs=2,
             cache_salt=salt,
         )
@@ -48,13 +48,13 @@ def test_ranks_give_transformers_logits(engine, uneven):
 
 
 def test_speculation_and_batching_change_no_bit_across_ranks(engine, monkeypatch):
-    followers = engine.runner.followers
-    assert "head" in [drafter.name for drafter in followers.drafters]
+    drafter_set = engine.runner.drafter_set
+    assert "head" in [drafter.name for drafter in drafter_set.drafters]
     with_head, _ = drive(engine, requests("head"))
-    monkeypatch.setattr(followers, "drafters", [])
+    monkeypatch.setattr(drafter_set, "drafters", [])
     alone = {request.id: answer(engine, request) for request in requests("alone")}
     right = {name: output.tokens for name, output in alone.items()}
-    followers.drafters = [WrongDrafter(right), RandomDrafter(259), RightDrafter(right)]
+    drafter_set.drafters = [WrongDrafter(right), RandomDrafter(259), RightDrafter(right)]
     drafted, stats = drive(engine, requests("drafted"))
     assert max(depth for step in stats for _, depth in step.accepted) > 1
     for name, output in alone.items():
@@ -63,10 +63,10 @@ def test_speculation_and_batching_change_no_bit_across_ranks(engine, monkeypatch
 
 
 def test_a_parcel_holds_every_ranks_pages(engine):
-    courier, prompt = Courier(engine), list(range(40))
-    courier.add(Export(id="out", prompt=prompt))
-    (exported,) = courier.step().outputs
-    courier.add(Import(id="in", prompt=prompt, cache_salt="moved", parcel=exported.parcel))
+    connector, prompt = KVConnector(engine), list(range(40))
+    connector.add(Export(id="out", prompt=prompt))
+    (exported,) = connector.step().outputs
+    connector.add(Import(id="in", prompt=prompt, cache_salt="moved", payload=exported.payload))
     moved, fresh = (
         answer(engine, Request(id="a", prompt=prompt, max_tokens=4, logprobs=1, cache_salt=salt))
         for salt in ("moved", "fresh")
@@ -81,7 +81,7 @@ def test_each_weight_of_a_layer_is_on_exactly_one_rank(family, tmp_path):
 
     def weights(rank, ranks):
         model = ShardModel(Shard.of(whole, rank, ranks), ReferenceKernels(), 16, "none")
-        assert len(model.embedding) == len(model.head.weight) == (1 if rank else 259)
+        assert len(model.embedding) == len(model.lm_head.weight) == (1 if rank else 259)
         linears = [linear for at in model.layers for linear in (at.qkv, at.out.part, at.gate_up, at.down.part)]
         return torch.cat([linear.weight.flatten() for linear in linears])
 

@@ -13,9 +13,9 @@ from draftwood.evals.selftest.kernels import attention_error, linear_error, rope
 from draftwood.verify_kernels import noise
 from draftwood.verify_kernels.batch import Batch, Rows
 from draftwood.verify_kernels.errors import UnsupportedError
-from draftwood.verify_kernels.interface import AttentionSpec, Draw
+from draftwood.verify_kernels.interface import AttentionSpec, SamplingMetadata
 from draftwood.verify_kernels.reference import ReferenceKernels
-from draftwood.verify_kernels.triton import card
+from draftwood.verify_kernels.triton import gpu
 from draftwood.verify_kernels.triton.backend import TritonKernels
 from draftwood.verify_kernels.triton.fp8 import from_fp8, to_fp8
 from draftwood.verify_kernels.triton.sampling import draw_rows, encode, gumbel
@@ -50,7 +50,7 @@ def test_weights_that_need_no_rounding_come_back_exactly_even_when_replaced(half
 
 
 def test_a_context_split_between_programs_matches_the_reference(half):
-    half.card = replace(half.card, processors=64)
+    half.gpu = replace(half.gpu, processors=64)
     assert attention_error(half, ((290, 9),), heads=(2, 1, 32), first_key=1, window=280) < 2e-3
 
 
@@ -84,7 +84,7 @@ def test_fp8_conversions_agree_with_torch(half):
     codes[codes & 0x7F == 0x7F] = 0  # NaN, which nothing stores
     exact = codes.cpu().view(torch.float8_e4m3fn).float()
     values = exact * torch.empty(256).uniform_(0.8, 1, generator=torch.Generator().manual_seed(0))
-    for native in {False, half.card.native_fp8}:
+    for native in {False, half.gpu.native_fp8}:
         decoded, encoded = torch.empty(256, device=DEVICE), torch.empty_like(codes)
         _convert[(1,)](codes, decoded, values.to(DEVICE), encoded, native)
         assert torch.equal(decoded.cpu(), exact)
@@ -104,29 +104,34 @@ def test_the_noise_is_the_shared_noise_into_both_tails():
 
 
 def test_rows_with_different_settings_are_drawn_together_as_they_would_be_alone(half):
-    draws = [Draw(0, 0, 1, 0, 1), Draw(1, 0, 1, 0, 2), Draw(2, 5, 0.9, 0, 3), Draw(1e-60, 0, 1, 0.5, 2**63)]
+    draws = [
+        SamplingMetadata(0, 0, 1, 0, 1),
+        SamplingMetadata(1, 0, 1, 0, 2),
+        SamplingMetadata(2, 5, 0.9, 0, 3),
+        SamplingMetadata(1e-60, 0, 1, 0.5, 2**63),
+    ]
     logits = (torch.randn(20, 300, generator=torch.Generator().manual_seed(0)) * 2).round()  # with many ties
     owners, positions = torch.arange(20) % 4, torch.arange(20) + 7
     inputs = (logits, torch.from_numpy(encode(draws)), owners, positions)
-    expected = [ReferenceKernels().draw(logits[row], draws[row % 4], row + 7) for row in range(20)]
-    assert draw_rows(half.card, *(tensor.to(DEVICE) for tensor in inputs)).tolist() == expected
+    expected = [ReferenceKernels().sample(logits[row], draws[row % 4], row + 7) for row in range(20)]
+    assert draw_rows(half.gpu, *(tensor.to(DEVICE) for tensor in inputs)).tolist() == expected
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # from the interpreter's NumPy
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 def test_logits_with_no_finite_value_are_an_error(half, value):
-    for how in (Draw(0, 0, 1, 0, 0), Draw(1, 3, 0.5, 0.1, 0)):
+    for how in (SamplingMetadata(0, 0, 1, 0, 0), SamplingMetadata(1, 3, 0.5, 0.1, 0)):
         with pytest.raises(FloatingPointError):
-            half.draw(torch.full((70,), value, device=DEVICE), how, 0)
+            half.sample(torch.full((70,), value, device=DEVICE), how, 0)
 
 
 def test_what_cannot_run_is_refused_in_words(half, monkeypatch):
     with pytest.raises(UnsupportedError, match="no int8 KV cache"):
         half.page_bytes(2, 64, "int8")
-    monkeypatch.setattr(card, "is_interpreted", lambda: False)
+    monkeypatch.setattr(gpu, "is_interpreted", lambda: False)
     with pytest.raises(UnsupportedError, match="needs a GPU"):
         TritonKernels("cpu", torch.float16)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name="T4", major=7, minor=5))
     with pytest.raises(UnsupportedError, match=r"T4 has compute capability 7\.5"):
-        card.Card.of(torch.device("cuda", 0), torch.float16)
+        gpu.DeviceProperties.of(torch.device("cuda", 0), torch.float16)

@@ -1,0 +1,126 @@
+"""Read a distilled head from any layout that we know, write it in ours, and check that it suits a target."""
+
+import hashlib
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from draftwood.drafts.card import CARD_FILE, EMBEDDING, fingerprint, read_card, read_json, write_card
+from draftwood.drafts.eagle3.config import Eagle3Checkpoint, Eagle3Config
+from draftwood.drafts.eagle3.exchange import is_published, read_published
+from draftwood.drafts.weights_file import read_int8, read_tensors, write_int8
+from draftwood.spec.errors import UserError
+from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.models.hub import find
+
+__all__ = ["Eagle3Checkpoint", "Eagle3Config", "check_target", "is_head", "load_head", "save_head"]
+
+WEIGHTS_FILE = "head.safetensors"
+ADAPTER_FILE = "adapter_model.safetensors"
+VOCABULARY_FILE = "vocabulary.safetensors"  # an adapter's own order of tokens
+STORED_KEYS = {"aux_layers": "taps"}  # fields of `Eagle3Config` that a card spells otherwise
+SHIPPED = Path(__file__).parents[1] / "weights"
+
+
+def is_head(folder: Path) -> bool:
+    """Whether the folder holds a head or an adapter for one, as opposed to an ordinary model."""
+    if (folder / WEIGHTS_FILE).is_file() or (folder / CARD_FILE).is_file():
+        return True
+    return (folder / "config.json").is_file() and is_published(read_json(folder / "config.json"))
+
+
+def load_head(name_or_folder: str | Path, target: Checkpoint | None = None) -> Eagle3Checkpoint:
+    """Given the target, a published head that names no taps gets the usual ones. Without it they stay empty."""
+    name = str(name_or_folder)
+    folder = find(name)
+    if not is_head(folder):
+        raise UserError(f"{name} is not an EAGLE-3 draft")
+    try:
+        if (folder / WEIGHTS_FILE).is_file():
+            return _read_ours(folder, name)
+        if (folder / ADAPTER_FILE).is_file():
+            return _read_adapter(folder, name, target)
+        if not (folder / "config.json").is_file():
+            raise UserError(f"the draft {name} has a card but no {WEIGHTS_FILE}")
+        return read_published(folder, name, target.architecture.layers if target else None)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"the draft {name} has a missing or malformed entry: {error}") from None
+
+
+def save_head(head: Eagle3Checkpoint, folder: Path) -> None:
+    write_int8(folder / WEIGHTS_FILE, head.weights | {"vocabulary": head.vocabulary.int()})
+    settings = {STORED_KEYS.get(name, name): value for name, value in asdict(head.config).items()}
+    write_card(folder, head.card | {"label_temperature": head.label_temperature, "head": settings})
+
+
+def _read_ours(folder: Path, name: str) -> Eagle3Checkpoint:
+    if not (card := read_card(folder)):
+        raise UserError(f"the draft {name} has no {CARD_FILE}")
+    settings, weights = card.pop("head"), read_int8(folder / WEIGHTS_FILE)
+    aux_layers = tuple(settings.pop(STORED_KEYS["aux_layers"]))
+    return Eagle3Checkpoint(
+        name=name,
+        config=Eagle3Config(**settings, aux_layers=aux_layers),
+        vocabulary=weights.pop("vocabulary").long(),
+        weights=weights,
+        label_temperature=card.pop("label_temperature"),
+        card=card,
+    )
+
+
+def weights_digest(head: Eagle3Checkpoint) -> str:
+    """Names one draft's weights, so that an adapter is never merged into another's."""
+    parts = (fingerprint(head.weights[name]) for name in ("fc", "q_proj", "down_proj"))
+    return hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
+
+
+def _read_adapter(folder: Path, name: str, target: Checkpoint | None) -> Eagle3Checkpoint:
+    card, settings = read_card(folder), read_json(folder / "adapter_config.json")
+    source = card["base"]["draft"]
+    # A shipped draft lies somewhere else in each installation, and a folder may have moved along with its adapter.
+    places = (SHIPPED / source.removeprefix("shipped:"), folder.parent / Path(source).name)
+    try:
+        base = load_head(next((p for p in places if p != folder and p.is_dir() and is_head(p)), source), target)
+    except UserError as error:
+        raise UserError(f"the adapter {name} needs its base draft: {error}") from None
+    if weights_digest(base) != card["base"]["digest"]:
+        raise UserError(f"the adapter {name} was fitted to other weights than those now in {source}")
+    tensors, weights = read_tensors(folder / ADAPTER_FILE), dict(base.weights)
+    for module in settings["target_modules"]:
+        down, up = (tensors[f"base_model.model.{module}.lora_{side}.weight"].float() for side in "AB")
+        weights[module] = weights[module].float() + settings["lora_alpha"] / settings["r"] * up @ down
+    vocabulary = read_tensors(folder / VOCABULARY_FILE)["vocabulary"].long()
+    return replace(base, name=name, weights=weights, vocabulary=vocabulary, card=card)
+
+
+def check_shapes(head: Eagle3Checkpoint, target: Checkpoint) -> None:
+    """Raise `UserError` unless the head can run on this target at all."""
+    config, layers = head.config, target.architecture.layers
+    vocab_size, hidden_size = target.architecture.vocab_size, target.architecture.hidden_size
+    if config.target_hidden_size != hidden_size:
+        fault = f"it reads hidden states of size {config.target_hidden_size}, not {hidden_size}"
+    elif config.vocab_size != vocab_size:
+        fault = f"it knows {config.vocab_size} tokens, not {vocab_size}"
+    elif not config.aux_layers or not all(0 <= layer < layers for layer in config.aux_layers):
+        fault = f"it reads layers {list(config.aux_layers)} of a model with {layers}"
+    elif config.hidden_size != hidden_size and not {"embed_tokens", "lm_head"} <= head.weights.keys():
+        fault = f"it is {config.hidden_size} wide, so it cannot borrow embeddings of size {hidden_size}"
+    else:
+        return
+    raise _mismatch(head, target, fault)
+
+
+def check_target(head: Eagle3Checkpoint, target: Checkpoint) -> None:
+    """Raise `UserError` if the head was made for another model. One for an adapter's base model is fine."""
+    check_shapes(head, target)
+    expected = head.card.get("target", {}).get("fingerprint")
+    if expected not in (None, target_fingerprint(target)):
+        raise _mismatch(head, target, "the shapes match but the weights differ; `draftwood distill --init` refits it")
+
+
+def target_fingerprint(target: Checkpoint) -> str:
+    return fingerprint(target.base.tensor(EMBEDDING))
+
+
+def _mismatch(head: Eagle3Checkpoint, target: Checkpoint, fault: str) -> UserError:
+    made_for = head.card.get("target", {}).get("name", "another model")
+    return UserError(f"the draft {head.name} was made for {made_for}, not {target.name}: {fault}")

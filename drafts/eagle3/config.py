@@ -1,0 +1,94 @@
+"""What an EAGLE-3 head is made of, whichever files it came from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from draftwood.drafts.card import DraftCard
+from draftwood.spec.errors import UserError
+from draftwood.spec.models.architecture import Architecture
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eagle3Config:
+    hidden_size: int
+    target_hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    eps: float
+    vocab_size: int  # the target's
+    aux_layers: tuple[int, ...]  # the target's layers whose inputs `fc` reads, in order
+    rope_parameters: dict[str, Any]  # as in transformers
+    max_positions: int  # the context that it was trained on
+    norm_before_residual: bool = False  # the residual stream starts from the normed feature
+    norm_output: bool = False  # the next depth's feature is taken after the last norm
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The weights that every head has."""
+        hidden, inner = self.hidden_size, self.intermediate_size
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return {
+            "fc": (hidden, (len(self.aux_layers) or 3) * self.target_hidden_size),
+            "q_proj": (queries, 2 * hidden),  # the embedding's columns, then the feature's
+            "k_proj": (keys, 2 * hidden),
+            "v_proj": (keys, 2 * hidden),
+            "o_proj": (hidden, queries),
+            "gate_proj": (inner, hidden),
+            "up_proj": (inner, hidden),
+            "down_proj": (hidden, inner),
+            **dict.fromkeys(("input_layernorm", "hidden_norm", "post_attention_layernorm", "norm"), (hidden,)),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eagle3Checkpoint:
+    name: str  # for messages
+    config: Eagle3Config
+    weights: dict[str, Tensor]  # those of `config.shapes()`; `embed_tokens` and `lm_head` unless it borrows them
+    vocabulary: Tensor  # int64 target ids: of `lm_head`'s rows, or without one, all tokens, the most frequent first
+    label_temperature: float = 1.0  # its softmax imitates the target's at this temperature
+    card: DraftCard = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        config, ids = self.config, self.vocabulary
+        required = config.shapes()
+        shapes = required | {
+            "embed_tokens": (config.vocab_size, config.hidden_size),
+            "lm_head": (len(ids), config.hidden_size),
+        }
+        if missing := required.keys() - self.weights.keys():
+            raise UserError(f"the draft {self.name} lacks the weight {min(missing)}")
+        for name, weight in self.weights.items():
+            if name not in shapes:
+                raise UserError(f"the draft {self.name} has the weight {name}, which is not supported")
+            if weight.shape != shapes[name]:
+                raise UserError(f"{name} of the draft {self.name} is {list(weight.shape)}, not {list(shapes[name])}")
+            if not weight.is_floating_point():
+                raise UserError(f"{name} of the draft {self.name} is quantised in a way that is not supported")
+        if not len(ids) or not 0 <= ids.min() <= ids.max() < config.vocab_size or len(ids.unique()) < len(ids):
+            raise UserError(f"the vocabulary of the draft {self.name} repeats token ids, or has some out of range")
+
+
+def default_aux_layers(layers: int) -> tuple[int, ...]:
+    """EAGLE-3's low, middle and high layers. A model too shallow for those gives its first, middle and last."""
+    return (2, layers // 2, layers - 3) if layers > 6 else (0, layers // 2, layers - 1)
+
+
+def new_config(shape: Architecture, rope_theta: float, max_positions: int) -> Eagle3Config:
+    """One layer in the target's own shape, so that its keys fit the target's pages."""
+    return Eagle3Config(
+        hidden_size=shape.hidden_size,
+        target_hidden_size=shape.hidden_size,
+        intermediate_size=shape.intermediate_size,
+        heads=shape.heads,
+        kv_heads=shape.kv_heads,
+        head_dim=shape.head_dim,
+        eps=shape.eps,
+        vocab_size=shape.vocab_size,
+        aux_layers=default_aux_layers(shape.layers),
+        rope_parameters={"rope_type": "default", "rope_theta": float(rope_theta)},
+        max_positions=max_positions,
+    )

@@ -1,0 +1,92 @@
+"""Drafting by copying: find the latest tokens in an earlier text, and offer what followed them there."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from draftwood.spec.scheduling.sequence import Sequence
+from draftwood.spec.speculation.drafter import Commit, Proposal
+from draftwood.spec.speculation.tree import Node
+
+LONGEST_MATCH = 24
+MOST_MATCHES = 12
+MATCHES_OF_A_LENGTH = 3
+
+
+def spell(tokens: Iterable[int]) -> str:
+    """One character a token, so that searching is `str.rfind` and needs no index."""
+    return "".join(map(chr, tokens))
+
+
+def continuations(text: str, tail: str) -> list[Proposal]:
+    """What follows the suffixes of `tail` in `text`. Longer matches count for more, and so do several that agree."""
+    weights: dict[str, float] = {}
+    length, end, longest, repeats = 1, len(text) - 1, 0, 0
+    for _ in range(MOST_MATCHES):
+        if length > len(tail) or (at := text.rfind(tail[-length:], 0, end)) < 0:
+            break
+        stop = at + length
+        while length < min(len(tail), stop) and text[stop - length - 1] == tail[-length - 1]:
+            length += 1
+        weights[text[stop]] = weights.get(text[stop], 0.0) + length**2
+        repeats = repeats + 1 if length == longest else 1
+        longest, end = length, stop - 1
+        length += repeats == MATCHES_OF_A_LENGTH
+    total = sum(weights.values())
+    return [Proposal(ord(char), weight / total * sureness(weight**0.5)) for char, weight in weights.items()]
+
+
+def sureness(length: float) -> float:
+    return length**1.3 / (length**1.3 + 4)
+
+
+class NgramDrafter:
+    """Copies from the prompt and the output so far."""
+
+    name = "lookup"
+    aux_layers: tuple[int, ...] = ()
+    costly = False
+
+    def __init__(self) -> None:
+        self.texts: dict[Sequence, str] = {}
+
+    def can_expand(self, node: Node) -> bool:
+        return True
+
+    def text(self, sequence: Sequence) -> str:
+        text = self.texts.get(sequence, "")
+        if len(text) < len(sequence.tokens):
+            text = self.texts[sequence] = text + spell(sequence.tokens[len(text) :])
+        return text
+
+    def expand(self, nodes: list[Node]) -> list[list[Proposal]]:
+        proposals = []
+        for node in nodes:
+            text = self.text(node.tree.sequence) + spell(node.path())  # a path may repeat itself too
+            proposals.append(continuations(text, text[-LONGEST_MATCH:]))
+        return proposals
+
+    def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
+        """The text is read when it is needed."""
+
+    def release(self, sequence: Sequence) -> None:
+        self.texts.pop(sequence, None)
+
+
+class PredictionDrafter(NgramDrafter):
+    """Copies from the text that the caller expects back, and finds its place again after an edit."""
+
+    name = "prediction"
+
+    def can_expand(self, node: Node) -> bool:
+        return bool(node.tree.sequence.request.prediction)
+
+    def expand(self, nodes: list[Node]) -> list[list[Proposal]]:
+        proposals = []
+        for node in nodes:
+            sequence = node.tree.sequence
+            if sequence not in self.texts:  # the end of the prompt marks where the answer starts
+                self.texts[sequence] = spell(sequence.request.prompt[-LONGEST_MATCH:] + sequence.request.prediction)
+            tail = spell(sequence.tokens[-LONGEST_MATCH:] + node.path())[-LONGEST_MATCH:]
+            proposals.append(continuations(self.texts[sequence], tail))
+        return proposals

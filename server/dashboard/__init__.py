@@ -1,5 +1,0 @@
-"""Live curves of what speculation is buying, for the built-in page and for W&B."""
-
-from draftwood.server.dashboard.monitor import Monitor
-
-__all__ = ["Monitor"]

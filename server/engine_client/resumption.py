@@ -1,0 +1,53 @@
+"""What must outlive an engine for a request to carry on in the next one."""
+
+from dataclasses import dataclass, field, replace
+
+from draftwood.server.engine_client.backend import Deliver
+from draftwood.spec.outputs import Output
+from draftwood.spec.scheduling.request import Request
+
+CLEARING_TOKENS = 8
+
+
+@dataclass(eq=False)
+class Unfinished:
+    request: Request
+    deliver: Deliver
+    tokens: list[int] = field(default_factory=list)  # delivered so far
+    attempts: int = 0
+    deaths: int = 0  # of engines that held it
+    strikes: int = 0  # those deaths that it has not been cleared of
+    cleared_at: int = 0  # the count of tokens that will clear it
+
+    def next_attempt(self) -> Request:
+        """Noise is keyed by seed and position, so the tokens so far are all the state there is.
+
+        Each attempt has its own id, so that late outputs of an earlier one cannot be taken for its own.
+        """
+        self.attempts += 1
+        return replace(
+            self.request,
+            id=self.attempt_id,
+            resumed=self.request.resumed + self.tokens,
+            prompt_logprobs=None if self.tokens else self.request.prompt_logprobs,
+        )
+
+    @property
+    def attempt_id(self) -> str:
+        return f"{self.request.id}#{self.attempts}"
+
+    def advance(self, output: Output) -> None:
+        self.tokens += output.tokens
+        if len(self.tokens) >= self.cleared_at:
+            self.strikes = 0
+
+    def blame(self) -> None:
+        """Getting well past the place of a death clears a request. The distance doubles, which bounds the restarts."""
+        self.deaths += 1
+        self.strikes += 1
+        self.cleared_at = len(self.tokens) + (CLEARING_TOKENS << self.deaths)
+
+    @property
+    def suspect(self) -> bool:
+        """One death says little about a request, since engines are also killed from outside."""
+        return self.strikes >= 2

@@ -1,0 +1,130 @@
+"""Keeps an engine process alive, and carries unfinished requests over from one to the next."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from draftwood.server.engine_client.backend import Deliver
+from draftwood.server.engine_client.process import Link, engine_process
+from draftwood.server.engine_client.resumption import Unfinished
+from draftwood.server.engine_client.wire import Abort, Refusal
+from draftwood.server.protocol.errors import ApiError
+from draftwood.spec.errors import UserError
+from draftwood.spec.outputs import Output, Step, StepStats
+from draftwood.spec.scheduling.request import ModelInfo, Request
+
+log = logging.getLogger(__name__)
+
+RESTART_WAITS_S = (0, 1, 2, 4, 8)  # before each try; when all have failed in a row, the server exits
+WATCH_S, MAX_SILENT_WATCHES = 10.0, 30  # long enough for a first step that compiles kernels
+
+
+class Supervisor:
+    """A `Backend`. Either one suspect runs alone, or there is none and every request is in the engine."""
+
+    def __init__(self, build: Callable[[], object]) -> None:
+        """`build` is pickled, and called in the new process for its engine."""
+        self.ready = False
+        self._build = build
+        self._unfinished: dict[str, Unfinished] = {}  # by request id, oldest first
+        self._in_engine: dict[str, Unfinished] = {}  # by attempt id
+        self._alone: Unfinished | None = None
+        self._link: Link
+
+    async def run(self, on_ready: Callable[[ModelInfo], None], on_step: Callable[[StepStats], None]) -> NoReturn:
+        self._on_ready, self._on_step = on_ready, on_step
+        failure = await self._live_once()
+        while failure is None:
+            for wait_s in RESTART_WAITS_S:
+                await asyncio.sleep(wait_s)
+                if (failure := await self._live_once()) is None:
+                    break
+                log.error("the engine did not restart: %s", failure)
+        raise failure
+
+    def submit(self, request: Request, deliver: Deliver) -> None:
+        entry = self._unfinished[request.id] = Unfinished(request, deliver)
+        if self.ready and self._alone is None:
+            self._send(entry)
+
+    def abort(self, request_id: str) -> None:
+        if (entry := self._unfinished.pop(request_id, None)) is not None:
+            self._withdraw(entry)
+
+    async def _live_once(self) -> UserError | None:
+        """Run one process until it dies. Return why, if it never got as far as serving."""
+        self._failure: UserError | None = None
+        async with engine_process(self._on_message) as (process, self._link):
+            self._link.send(self._build)
+            await self._wait_for_death()
+            served, self.ready = self.ready, False
+            self._blame()
+        ending = f"signal {-process.returncode}" if process.returncode < 0 else f"status {process.returncode}"
+        if not served:
+            return self._failure or UserError(f"the engine ended with {ending} while loading; is there enough memory?")
+        log.error("the engine ended with %s; restarting it for %d unfinished requests", ending, len(self._unfinished))
+        self._on_step(StepStats())
+        return None
+
+    async def _wait_for_death(self) -> None:
+        """A hang counts as one. It is counted in watches, not by the clock, so a suspended machine is no hang."""
+        self._silent_watches = 0
+        while self._silent_watches < MAX_SILENT_WATCHES:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._link.closed.wait(), WATCH_S)
+                return
+            self._silent_watches += bool(self._in_engine)
+        log.error("the engine has not finished a step for %g s", WATCH_S * MAX_SILENT_WATCHES)
+
+    def _on_message(self, message: Step | Refusal | ModelInfo | UserError) -> None:
+        if isinstance(message, Step):
+            self._silent_watches = 0
+            self._on_step(message.stats)
+            for output in message.outputs:
+                self._on_news(output.request_id, output)
+        elif isinstance(message, Refusal):
+            self._on_news(message.request_id, message.error)
+        elif isinstance(message, ModelInfo):
+            self.ready = True
+            self._resume()
+            self._on_ready(message)
+        else:
+            self._failure = message
+
+    def _on_news(self, attempt_id: str, news: Output | Exception) -> None:
+        if (entry := self._in_engine.get(attempt_id)) is None:
+            return  # its abort crossed this step
+        if isinstance(news, Exception) or news.finish:
+            del self._in_engine[attempt_id], self._unfinished[entry.request.id]
+        else:
+            entry.advance(news)
+        entry.deliver(news)
+        if entry is self._alone and not (entry.suspect and attempt_id in self._in_engine):
+            self._withdraw(entry)
+
+    def _send(self, entry: Unfinished) -> None:
+        self._link.send(entry.next_attempt())
+        self._in_engine[entry.attempt_id] = entry
+
+    def _withdraw(self, entry: Unfinished) -> None:
+        if self._in_engine.pop(entry.attempt_id, None) is not None:
+            self._link.send(Abort(entry.attempt_id))
+        if entry is self._alone:
+            self._resume()
+
+    def _resume(self) -> None:
+        """Fill an empty engine."""
+        self._alone = next((entry for entry in self._unfinished.values() if entry.suspect), None)
+        for entry in [self._alone] if self._alone else self._unfinished.values():
+            self._send(entry)
+
+    def _blame(self) -> None:
+        for entry in self._in_engine.values():
+            entry.blame()
+        culprit, self._alone, self._in_engine = self._alone, None, {}
+        if culprit is not None:
+            del self._unfinished[culprit.request.id]
+            message = "The engine died each time it ran this request, even alone."
+            culprit.deliver(ApiError(500, message, code="engine_crashed"))

@@ -1,0 +1,83 @@
+"""The engine's process. It ends when the front end closes the socket, and any exception ends it too."""
+
+import gc
+import logging
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from draftwood.server.engine_client.wire import Abort, Refusal, Unpacker, pack
+from draftwood.spec.config import EngineConfig
+from draftwood.spec.errors import RequestError, UserError
+from draftwood.verify_kernels.cpu.machine import return_freed_memory
+from draftwood.verify_kernels.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from draftwood.spec.engine import Engine
+
+
+class Channel:
+    def __init__(self, link: socket.socket) -> None:
+        self._link, self._unpacker, self._buffer = link, Unpacker(), memoryview(bytearray(1 << 16))
+
+    def send(self, message: object) -> None:
+        self._link.sendall(pack(message))
+
+    def receive(self, wait: bool) -> list[Any]:
+        """Every message that has arrived, and with `wait` at least one."""
+        messages: list[Any] = []
+        with suppress(BlockingIOError):
+            while size := self._link.recv_into(self._buffer, 0, 0 if wait and not messages else socket.MSG_DONTWAIT):
+                messages += self._unpacker.feed(self._buffer[:size])
+            raise EOFError
+        return messages
+
+
+def load_engine(config: EngineConfig) -> "Engine":
+    """The usual builder. The front end can name it without importing torch."""
+    from draftwood.drafts.loader import build_engine
+
+    engine = build_engine(config)
+    engine.grammars.prepare()
+    return engine
+
+
+def work(channel: Channel) -> None:
+    [build] = channel.receive(wait=True)
+    try:
+        engine = build()
+    except (UserError, UnsupportedError, OSError) as error:
+        channel.send(UserError(str(error)))
+        return
+    gc.collect()
+    return_freed_memory()  # loading leaves about 100 MB
+    gc.freeze()  # or each full collection would walk torch and transformers, and stall every stream
+    channel.send(engine.info)
+    while True:
+        for message in channel.receive(wait=engine.idle):
+            if isinstance(message, Abort):
+                engine.abort(message.request_id)
+                continue
+            try:
+                engine.add(message)
+            except RequestError as error:
+                channel.send(Refusal(message.id, error))
+        channel.send(engine.step())
+
+
+def main() -> None:
+    # Ctrl-C and service managers signal the whole group, and the front end needs the engine while it drains.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("draftwood").setLevel(logging.INFO)
+    link = socket.socket(fileno=int(sys.argv[1]))
+    link.set_inheritable(False)  # the front end learns of a death from the socket, so no child may keep it open
+    with link, suppress(EOFError, ConnectionError):
+        work(Channel(link))
+
+
+if __name__ == "__main__":
+    main()

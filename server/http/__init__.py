@@ -1,0 +1,1 @@
+"""The HTTP server: its life, its middleware and its routes."""

@@ -1,0 +1,34 @@
+"""The Litestar application."""
+
+from litestar import Litestar, Response
+from litestar.datastructures import State
+from litestar.exceptions import HTTPException
+
+from draftwood.server.http.routes import generation, openapi, status, tokens
+from draftwood.server.http.routes.reading import HttpRequest
+from draftwood.server.protocol.base import Json
+from draftwood.server.protocol.errors import ApiError
+from draftwood.server.service import Service
+from draftwood.server.telemetry.dashboard.routes import dashboard_routes
+
+
+def build_app(service: Service) -> Litestar:
+    handlers = [*generation.HANDLERS, *tokens.HANDLERS, *status.HANDLERS, *openapi.HANDLERS]
+    return Litestar(
+        [*handlers, *dashboard_routes(service.monitor)],
+        state=State({"service": service}),
+        exception_handlers={Exception: error_response},
+        openapi_config=None,  # it would see no bodies, since they are decoded by hand
+        logging_config=None,
+    )
+
+
+def error_response(request: HttpRequest, error: Exception) -> Response[Json]:
+    headers: dict[str, str] = {}
+    if isinstance(error, HTTPException) and error.status_code < 500:
+        headers = dict(error.headers or {})
+        error = ApiError(error.status_code, f"{error.detail}. /docs lists the routes.")
+    failure = ApiError.of(error)
+    return Response(
+        failure.body, status_code=failure.status, headers=headers | failure.headers, media_type="application/json"
+    )

@@ -1,0 +1,37 @@
+"""One HTTP request's id and outcome, and its line in the log. The line holds nothing of the body."""
+
+import re
+import time
+import uuid
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+from draftwood.server.protocol.errors import CLIENT_LEFT
+from draftwood.server.telemetry.metrics import Timings
+
+SAFE_ID = re.compile(r"[\w.:=+/-]{1,128}", re.ASCII)
+
+
+@dataclass
+class RequestContext:
+    id: str
+    method: str
+    path: str
+    start_s: float = field(default_factory=time.monotonic)
+    status: int = CLIENT_LEFT  # of a stream that failed, the error's and not the 200 that was sent
+    timings: Timings | None = None
+
+    @classmethod
+    def begin(cls, method: str, path: str, given_id: str) -> "RequestContext":
+        """A gateway's own id is kept, so that its log and ours can be joined."""
+        return cls(given_id if SAFE_ID.fullmatch(given_id) else uuid.uuid4().hex, method, path)
+
+    def __str__(self) -> str:
+        line = f"id={self.id} {self.method} {quote(self.path[:100], errors='replace')} status={self.status}"
+        stages_s = {}
+        if timings := self.timings:
+            usage = timings.usage
+            line += f" prompt={usage.prompt_tokens} cached={usage.cached_tokens} output={usage.completion_tokens}"
+            stages_s = {stage: getattr(timings, f"{stage}_s") for stage in ("prepare", "queue", "prefill", "decode")}
+        stages_s["total"] = time.monotonic() - self.start_s
+        return line + "".join(f" {stage}_ms={1000 * seconds:.1f}" for stage, seconds in stages_s.items())

@@ -1,0 +1,123 @@
+"""The server's life: listen, load, serve, drain."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+
+import uvicorn
+
+from draftwood.server.engine_client.backend import Backend
+from draftwood.server.http.app import build_app
+from draftwood.server.http.middleware import Middleware
+from draftwood.server.protocol.input_processor import InputProcessor
+from draftwood.server.service import Service
+from draftwood.server.settings import Capture, ServerConfig
+from draftwood.spec.scheduling.request import ModelInfo
+from draftwood.spec.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+KEEP_ALIVE_S = 620  # longer than any common proxy's, so that the proxy is the one to close an idle connection
+LAST_WRITES_S = 2
+
+
+class HttpServer(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        """uvicorn would stop listening at once, and then wait without a deadline."""
+        return nullcontext()
+
+
+async def serve(
+    config: ServerConfig,
+    listener: socket.socket,
+    backend: Backend,
+    load_tokenizer: Callable[[], Tokenizer],
+    capture: Capture | None = None,
+) -> None:
+    """Return once a signal has drained the server. Raise `UserError` if the model cannot be served."""
+    service = Service(config, backend, capture)
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    http = HttpServer(
+        uvicorn.Config(
+            Middleware(build_app(service), service),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_graceful_shutdown=LAST_WRITES_S,
+        )
+    )
+    host, port = listener.getsockname()[:2]
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    serving = asyncio.create_task(http.serve([listener]))  # from the start, so that liveness holds while loading
+    tasks = [asyncio.create_task(work) for work in (run_backend(service, load_tokenizer, url), drain(service, signals))]
+    try:
+        done, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        service.fail_all()
+        http.should_exit = True
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(serving, *tasks, asyncio.to_thread(service.monitor.close), return_exceptions=True)
+
+
+async def run_backend(service: Service, load_tokenizer: Callable[[], Tokenizer], url: str) -> None:
+    loaded: asyncio.Future[ModelInfo] = asyncio.get_running_loop().create_future()
+
+    def on_ready(info: ModelInfo) -> None:
+        service.on_ready(info)
+        if loaded.done():
+            log.info("the engine is back")
+        else:
+            loaded.set_result(info)
+
+    async def open_service() -> None:
+        tokenizer = await in_background(load_tokenizer)
+        info = await loaded
+        service.open(InputProcessor(tokenizer, info))
+        gc.freeze()
+        name = service.config.served_model_name[0]
+        log.info("listening on %s with %s (kernels: %s; draft: %s)", url, name, info.backend, info.draft)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(service.backend.run(on_ready, service.on_step))
+            group.create_task(open_service())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+
+
+async def in_background(work: Callable[[], Tokenizer]) -> Tokenizer:
+    """On a thread that nothing waits for at exit, since it may be in the middle of a long download."""
+    result: Future[Tokenizer] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+async def drain(service: Service, signals: asyncio.Queue[int]) -> None:
+    await signals.get()
+    log.info("draining for up to %g s; signal again to stop now", service.config.drain_timeout_s)
+    impatience = asyncio.create_task(signals.get())
+    impatience.add_done_callback(lambda _: service.fail_all())
+    await service.drain()
+    impatience.cancel()

@@ -1,0 +1,58 @@
+"""What wraps every request, routed or not: its id, the API key, and its line in the log."""
+
+import hmac
+import logging
+from typing import Any
+
+from litestar.types import ASGIApp, Receive, Scope, Send
+
+from draftwood.server.http.context import RequestContext
+from draftwood.server.http.responses import send_error
+from draftwood.server.protocol.errors import ApiError
+from draftwood.server.service import Service
+from draftwood.server.telemetry.dashboard.routes import locked_page
+
+log = logging.getLogger(__name__)
+
+OPEN_PATHS = frozenset({"/health", "/health/ready", "/health/live", "/metrics"})
+POLLED_PATHS = OPEN_PATHS | {"/dashboard/curves"}  # these would drown the log
+
+
+class Middleware:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._metrics = app, service.metrics
+        key = service.config.api_key
+        self._key = None if key is None else key.strip().encode()
+
+    async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
+        headers, path = dict(scope["headers"]), scope["path"].removesuffix("/")
+        context = RequestContext.begin(
+            scope["method"], scope["path"], headers.get(b"x-request-id", b"").decode("latin-1")
+        )
+        scope.setdefault("state", {})["context"] = context
+
+        async def send_with_id(message: Any) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", context.id.encode())]
+                context.status = message["status"]
+            await send(message)
+
+        try:
+            await self._app_for(path, headers)(scope, receive, send_with_id)
+        finally:
+            if path not in POLLED_PATHS:
+                self._metrics.responses[context.status] += 1
+                log.info("%s", context)
+
+    def _app_for(self, path: str, headers: dict[bytes, bytes]) -> ASGIApp:
+        if self._key is None or path in OPEN_PATHS:
+            return self._app
+        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._key):
+            return self._app
+        # A browser cannot send a key when it opens a page, so it gets one that asks for it.
+        return locked_page if path == "/dashboard" and b"text/html" in headers.get(b"accept", b"") else refuse
+
+
+async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
+    await send_error(send, ApiError(401, "Incorrect API key provided.", code="invalid_api_key"))

@@ -1,0 +1,98 @@
+"""The OpenAPI document, made from the handlers and their bodies, and a page that shows it without a CDN."""
+
+import re
+from html import escape
+from importlib.metadata import version
+
+import msgspec
+from litestar import Litestar, get
+from litestar.routes import HTTPRoute
+
+from draftwood.server.http.routes.reading import HttpRequest
+from draftwood.server.protocol.base import Json
+
+REFERENCE = "#/components/schemas/{name}"
+TEXT_OR_NULL = {"type": ["string", "null"]}
+ERROR_FIELDS = {"message": {"type": "string"}, "type": {"type": "string"}, "param": TEXT_OR_NULL, "code": TEXT_OR_NULL}
+ERROR = {"type": "object", "properties": {"error": {"type": "object", "properties": ERROR_FIELDS}}}
+RESPONSES = {
+    "200": {"description": "Success"},
+    "default": {"description": "An error", "content": {"application/json": {"schema": ERROR}}},
+}
+BOUNDS = {
+    "minimum": "≥ {}",
+    "exclusiveMinimum": "> {}",
+    "maximum": "≤ {}",
+    "maxLength": "≤ {} characters",
+    "maxItems": "≤ {} items",
+}
+HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>draftwood API</title><style>:root{color-scheme:light dark}body{font:15px/1.5 system-ui;max-width:60rem;
+margin:2rem auto;padding:0 1rem}h2{font:600 1.05rem ui-monospace,monospace;margin:2rem 0 0}table{width:100%;
+border-collapse:collapse}td,th{text-align:left;padding:.2rem .6rem;border-bottom:1px solid #8884}</style>
+<h1>draftwood API</h1><p>The same as an <a href="openapi.json">OpenAPI document</a>. A null means unset.</p>"""
+
+
+@get("/openapi.json", summary="This API as an OpenAPI document")
+async def document(request: HttpRequest) -> Json:
+    return describe(request.app)
+
+
+@get("/docs", summary="This API as a page", media_type="text/html")
+async def page(request: HttpRequest) -> str:
+    api, parts = describe(request.app), [HEAD]
+    for path, operations in api["paths"].items():
+        for method, operation in operations.items():
+            parts.append(f"<h2>{method.upper()} {escape(path)}</h2><p>{escape(operation['summary'])}</p>")
+            if body := operation.get("requestBody"):
+                name = summarize(body["content"]["application/json"]["schema"])
+                parts.append(f'<p>Body: <a href="#{name}">{name}</a></p>')
+    for name, schema in api["components"]["schemas"].items():
+        parts.append(f'<h2 id="{name}">{name}</h2><table><tr><th>Field<th>Type<th>Default')
+        for field, kind in schema["properties"].items():
+            default = "required" if field in schema["required"] else msgspec.json.encode(kind.get("default")).decode()
+            parts.append(f"<tr><td><code>{field}</code><td>{escape(summarize(kind))}<td>{escape(default)}")
+        parts.append("</table>")
+    return "\n".join(parts)
+
+
+def describe(app: Litestar) -> Json:
+    paths: Json = {}
+    schemas: Json = {}
+    for route in app.routes:
+        for method, (handler, _) in route.route_handler_map.items() if isinstance(route, HTTPRoute) else ():
+            if method not in ("GET", "POST"):
+                continue
+            operation: Json = {"summary": handler.summary or "", "responses": RESPONSES}
+            if names := re.findall(r"\{(\w+)\}", route.path_format):
+                parameter = {"in": "path", "required": True, "schema": {"type": "string"}}
+                operation["parameters"] = [{"name": name, **parameter} for name in names]
+            if body := handler.opt.get("body"):
+                [schema], components = msgspec.json.schema_components([body], ref_template=REFERENCE)
+                operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
+                schemas |= components
+            paths.setdefault(route.path_format, {})[method.lower()] = operation
+    for schema in schemas.values():
+        if "model" in schema["properties"]:
+            schema["properties"]["model"] = {"enum": app.state.service.config.served_model_name}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "draftwood", "version": version("draftwood")},
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "security": [{}, {"key": []}],
+    }
+
+
+def summarize(schema: Json) -> str:
+    if "$ref" in schema:
+        return schema["$ref"].rpartition("/")[2]
+    if "anyOf" in schema:
+        return " or ".join(summarize(option) for option in schema["anyOf"] if option.get("type") != "null")
+    if "enum" in schema:
+        return " or ".join(f'"{value}"' for value in schema["enum"])
+    kind = f"[{summarize(schema['items'])}]" if schema.get("items") else schema.get("type", "anything")
+    return " ".join([kind, *(text.format(schema[bound]) for bound, text in BOUNDS.items() if bound in schema)])
+
+
+HANDLERS = [document, page]

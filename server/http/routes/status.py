@@ -1,0 +1,47 @@
+"""Models, health and metrics. None of them waits for the engine."""
+
+from litestar import HttpMethod, Response, get, route
+
+from draftwood.server.http.routes.reading import HttpRequest, service_of
+from draftwood.server.protocol.base import Json
+from draftwood.server.service import Service
+
+PROBE = [HttpMethod.GET, HttpMethod.HEAD]
+
+
+@get("/v1/models", summary="The names served")
+async def models(request: HttpRequest) -> Json:
+    service = service_of(request)
+    return {"object": "list", "data": [describe(service, name) for name in service.config.served_model_name]}
+
+
+@get("/v1/models/{name:path}", summary="One of the names served")
+async def model(request: HttpRequest) -> Json:
+    service, name = service_of(request), request.path_params["name"].strip("/")
+    # The router folds slashes, and a model that was given as a folder may have some at either end.
+    name = next((served for served in service.config.served_model_name if served.strip("/") == name), name)
+    return describe(service, service.name_for(name))
+
+
+@route(["/health", "/health/ready"], http_method=PROBE, summary="Readiness: 503 while loading, restarting or draining")
+async def ready(request: HttpRequest) -> Json:
+    service_of(request).check_ready()
+    return {"status": "ok"}
+
+
+@route("/health/live", http_method=PROBE, summary="Liveness: 200 for as long as the server answers")
+async def live() -> Json:
+    return {"status": "ok"}
+
+
+@get("/metrics", summary="Prometheus metrics", media_type="text/plain")
+async def metrics(request: HttpRequest) -> Response[bytes]:
+    return Response(service_of(request).metrics.render(), media_type="text/plain; version=0.0.4")
+
+
+def describe(service: Service, name: str) -> Json:
+    card = {"id": name, "object": "model", "created": service.started, "owned_by": "draftwood"}
+    return card | {"max_model_len": service.processor.info.max_model_len}
+
+
+HANDLERS = [models, model, ready, live, metrics]

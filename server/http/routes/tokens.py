@@ -1,0 +1,64 @@
+"""The tokenizer's routes, as vLLM has them and lm-eval uses them."""
+
+from litestar import get, post
+
+from draftwood.server.http.routes.reading import HttpRequest, read_body, service_of
+from draftwood.server.protocol.base import Json
+from draftwood.server.protocol.bodies import DetokenizeBody, TokenizeBody
+from draftwood.server.protocol.json_body import decode
+from draftwood.server.protocol.limits import MAX_TOKENIZE_CHARS
+from draftwood.server.protocol.logprobs import spell
+from draftwood.server.service import Service
+from draftwood.spec.errors import RequestError
+
+
+@post("/tokenize", status_code=200, summary="Turn a prompt or a chat into token ids", opt={"body": TokenizeBody})
+async def tokenize(request: HttpRequest) -> Json:
+    service, raw = service_of(request), await read_body(request)
+    return await service.prepare(lambda: to_tokens(service, decode(raw, TokenizeBody)))
+
+
+@post("/detokenize", status_code=200, summary="Turn token ids into text", opt={"body": DetokenizeBody})
+async def detokenize(request: HttpRequest) -> Json:
+    service, raw = service_of(request), await read_body(request)
+    return await service.prepare(lambda: to_text(service, decode(raw, DetokenizeBody)))
+
+
+@get("/tokenizer_info", summary="The special tokens and the chat template")
+async def tokenizer_info(request: HttpRequest) -> Json:
+    processor = service_of(request).processor
+    hf = processor.tokenizer.hf
+    return {name: getattr(hf, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")} | {
+        "tokenizer_class": type(hf).__name__,
+        "chat_template": processor.tokenizer.chat_template,
+        "model_max_length": processor.info.max_model_len,
+    }
+
+
+def to_tokens(service: Service, body: TokenizeBody) -> Json:
+    service.name_for(body.model)
+    processor = service.processor
+    if (body.prompt is None) == (body.messages is None):
+        raise RequestError("give either prompt or messages", "prompt")
+    text = processor.render(body) if body.prompt is None else body.prompt
+    if len(text) > MAX_TOKENIZE_CHARS:
+        raise RequestError(f"messages must come to at most {MAX_TOKENIZE_CHARS} characters", "messages")
+    tokens = processor.tokenizer.encode(text, body.add_special_tokens and body.messages is None)
+    spelled = [spell(processor.tokenizer, token) for token in tokens] if body.return_token_strs else None
+    return {
+        "count": len(tokens),
+        "max_model_len": processor.info.max_model_len,
+        "tokens": tokens,
+        "token_strs": spelled,
+    }
+
+
+def to_text(service: Service, body: DetokenizeBody) -> Json:
+    service.name_for(body.model)
+    vocab_size = service.processor.info.vocab_size
+    if max(body.tokens, default=0) >= vocab_size:
+        raise RequestError(f"tokens holds a token id outside 0 to {vocab_size - 1}", "tokens")
+    return {"prompt": service.processor.tokenizer.decode(body.tokens, skip_special_tokens=False)}
+
+
+HANDLERS = [tokenize, detokenize, tokenizer_info]

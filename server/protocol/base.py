@@ -1,0 +1,109 @@
+"""What the formats have in common."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any, ClassVar, Generic, TypeVar
+
+import msgspec
+
+from draftwood.server.protocol.bodies import Generation, OpenAIBody, StreamOptions
+from draftwood.server.protocol.choice import Choice, Progress, Usage
+from draftwood.server.protocol.errors import ApiError
+from draftwood.server.protocol.input_processor import InputProcessor
+
+G = TypeVar("G", bound=Generation)
+O = TypeVar("O", bound=OpenAIBody)  # noqa: E741
+Json = dict[str, Any]
+
+# JSON allows these raw, but httpx and Python's `splitlines` end a line at each.
+LINE_BREAKS = {char.encode(): f"\\u{ord(char):04x}".encode() for char in "\u0085\u2028\u2029"}
+
+
+def encode(value: object) -> bytes:
+    data = msgspec.json.encode(value)
+    if not data.isascii():
+        for raw, escaped in LINE_BREAKS.items():
+            data = data.replace(raw, escaped)
+    return data
+
+
+class Format(ABC, Generic[G]):
+    """Building one validates the request, and raises `RequestError`."""
+
+    media_type: ClassVar[str]  # of its stream
+
+    def __init__(self, body: G, processor: InputProcessor, model: str) -> None:
+        self.body, self.model, self.tokenizer = body, model, processor.tokenizer
+        self.choices = self.translate(processor)
+
+    @abstractmethod
+    def translate(self, processor: InputProcessor) -> list[Choice]: ...
+
+    @abstractmethod
+    def whole(self) -> Json:
+        """The reply, once every choice has finished."""
+
+    @abstractmethod
+    def frames(self, progress: Progress) -> list[Json]: ...
+
+    @abstractmethod
+    def frame(self, value: Json) -> bytes: ...
+
+    def ending(self, error: ApiError | None) -> bytes:
+        return self.frame(error.body) if error else b""
+
+    @property
+    def totals(self) -> list[Progress]:
+        return [choice.total for choice in self.choices if choice.total]
+
+    @property
+    def usage(self) -> Json:
+        return Usage.of(self.choices).as_openai()
+
+
+class OpenAIFormat(Format[O]):
+    """The envelope that chat and completions share."""
+
+    media_type = "text/event-stream"
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    frame_object: ClassVar[str]
+
+    def __init__(self, body: O, processor: InputProcessor, model: str) -> None:
+        super().__init__(body, processor, model)
+        self._options = body.stream_options or StreamOptions()
+        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._streamed_tokens = 0
+
+    @abstractmethod
+    def whole_choice(self, total: Progress) -> Json: ...
+
+    @abstractmethod
+    def frame_choices(self, progress: Progress) -> list[Json]: ...
+
+    def whole(self) -> Json:
+        choices = [self.whole_choice(total) for total in self.totals]
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self.usage}
+
+    def frames(self, progress: Progress) -> list[Json]:
+        self._streamed_tokens += len(progress.tokens)
+        frames = [self._envelope([choice]) for choice in self.frame_choices(progress)]
+        if self._options.continuous_usage_stats:
+            # The choices may be ahead of what has been written.
+            usage = replace(Usage.of(self.choices), completion_tokens=self._streamed_tokens).as_openai()
+            return [frame | {"usage": usage} for frame in frames]
+        return frames
+
+    def frame(self, value: Json) -> bytes:
+        return b"data: " + encode(value) + b"\n\n"
+
+    def ending(self, error: ApiError | None) -> bytes:
+        ending = super().ending(error)
+        if self._options.include_usage and not error:
+            ending = self.frame(self._envelope([]) | {"usage": self.usage})
+        return ending + b"data: [DONE]\n\n"
+
+    def _envelope(self, choices: list[Json]) -> Json:
+        return {**self._head, "object": self.frame_object, "choices": choices}

@@ -1,0 +1,146 @@
+"""The request bodies. A field that is not here is refused, since it might have been meant to change the answer."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from draftwood.server.protocol import limits
+from draftwood.spec.scheduling.request import MAX_LOGPROBS
+
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
+TokenKey = Annotated[str, Meta(pattern="^[0-9]{1,9}$")]
+Biases = Annotated[dict[TokenKey, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=limits.MAX_BIASES)]
+Object = dict[str, Any]
+
+
+class TextPart(Struct):
+    type: Literal["text", "refusal"]
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Message(Struct):
+    """Clients send our own replies back with fields of their own, so unknown ones are dropped here."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Object] | None = None
+    tool_call_id: str | None = None
+    function_call: None = None
+    audio: None = None
+
+
+Messages = Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
+
+
+class Prediction(Struct, forbid_unknown_fields=True):
+    content: str | list[TextPart]
+    type: Literal["content"] = "content"
+
+
+class StreamOptions(Struct, forbid_unknown_fields=True):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None  # padding, which changes no text
+
+
+class Body(Struct, kw_only=True, forbid_unknown_fields=True):
+    model: str | None = None
+
+
+class Generation(Body, kw_only=True):
+    """The fields of every route that generates. A sampling field left unset takes the checkpoint's default."""
+
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    top_p: Fraction | None = None
+    min_p: Fraction | None = None
+    seed: int | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    logit_bias: Biases = {}
+    stop: Stop | Annotated[list[Stop], Meta(max_length=limits.MAX_STOPS)] = []
+    stop_token_ids: Annotated[tuple[Count, ...], Meta(max_length=limits.MAX_BIASES)] = ()
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    response_format: Object | None = None
+    prediction: Prediction | None = None
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    priority: Annotated[int, Meta(ge=-1000, le=1000)] = 0
+    timeout: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    stream: bool = False
+
+
+class OpenAIBody(Generation, kw_only=True):
+    n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
+    max_completion_tokens: Positive | None = None
+    stream_options: StreamOptions | None = None
+    prompt_logprobs: Alternatives | None = None
+    # These cannot change the answer.
+    user: Any = None
+    metadata: Any = None
+    store: Any = None
+    service_tier: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_retention: Any = None
+    prompt_cache_options: Any = None
+
+
+class ChatBody(OpenAIBody, kw_only=True):
+    messages: Messages
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    tools: list[Object] | None = None
+    tool_choice: str | Object | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: Object | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    modalities: tuple[Literal["text"], ...] = ("text",)
+    verbosity: Literal["medium"] = "medium"
+
+
+class CompletionBody(OpenAIBody, kw_only=True):
+    prompt: str | Annotated[list[int | str | list[int]], Meta(min_length=1)]
+    echo: bool = False
+    logprobs: Alternatives | None = None
+    add_special_tokens: bool = True
+    best_of: Positive | None = None  # only as many as n
+    suffix: Literal[""] = ""
+
+
+class GenerateBody(Generation, kw_only=True):
+    prompt: str | list[int] | None = None
+    messages: Messages | None = None
+    chat_template_kwargs: Object | None = None
+    trace: bool = False
+
+
+class TokenizeBody(Body, kw_only=True):
+    prompt: Annotated[str, Meta(max_length=limits.MAX_TOKENIZE_CHARS)] | None = None
+    messages: Messages | None = None
+    tools: list[Object] | None = None
+    chat_template_kwargs: Object | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: Annotated[list[Count], Meta(max_length=limits.MAX_TOKENIZE_CHARS)]

@@ -1,0 +1,63 @@
+"""/generate: one JSON line a token, with who proposed it."""
+
+from draftwood.server.protocol.base import Format, Json, encode
+from draftwood.server.protocol.bodies import GenerateBody
+from draftwood.server.protocol.choice import Choice, Progress
+from draftwood.server.protocol.input_processor import InputProcessor
+from draftwood.server.protocol.logprobs import spell
+from draftwood.server.tools import response_grammar
+from draftwood.spec.errors import RequestError
+
+
+class GenerateFormat(Format[GenerateBody]):
+    media_type = "application/x-ndjson"
+
+    def translate(self, processor: InputProcessor) -> list[Choice]:
+        if self.body.trace and not self.body.stream:
+            raise RequestError("trace needs stream to be true", "trace")
+        return [plain_choice(self.body, processor)]
+
+    def whole(self) -> Json:
+        [total] = self.totals
+        return {
+            "text": total.text,
+            "token_ids": total.tokens,
+            "sources": total.sources,
+            "finish_reason": total.finish,
+            "usage": self.usage,
+        }
+
+    def frames(self, progress: Progress) -> list[Json]:
+        lines: list[Json] = [
+            {"text": piece, "token_id": token, "source": source}
+            for piece, token, source in zip(progress.pieces, progress.tokens, progress.sources, strict=False)
+        ] or [{"text": progress.text}]
+        if progress.tree:
+            lines[0]["tree"] = [
+                {"text": spell(self.tokenizer, token), "parent": parent, "source": source, "reach": reach, "kept": kept}
+                for token, parent, source, reach, kept in progress.tree
+            ]
+        if progress.finish:
+            lines[-1] |= {"finish_reason": progress.finish, "usage": self.usage}
+        return lines
+
+    def frame(self, value: Json) -> bytes:
+        return encode(value) + b"\n"
+
+
+def plain_choice(body: GenerateBody, processor: InputProcessor) -> Choice:
+    """One answer to a prompt or a chat, as plain text. The Python API asks for the same."""
+    if (body.prompt is None) == (body.messages is None):
+        raise RequestError("give either prompt or messages", "prompt")
+    if body.max_tokens == 0:
+        raise RequestError("max_tokens must be at least 1", "max_tokens")
+    prompt = processor.encode(processor.render(body), "messages") if body.prompt is None else body.prompt
+    [choice] = processor.choices(
+        body,
+        [processor.encode(prompt, "prompt", add_special_tokens=True) if isinstance(prompt, str) else prompt],
+        chat=body.prompt is None,
+        max_tokens=body.max_tokens,
+        grammar=response_grammar(body.response_format),
+        trace=body.trace,
+    )
+    return choice

@@ -1,0 +1,74 @@
+"""Sums over a stretch of time, and the figures that follow from them."""
+
+import math
+from collections import Counter, defaultdict
+
+from draftwood.spec.outputs import StepStats
+
+MAX_DEPTH = 12  # deeper nodes count everywhere but in the curves by depth
+SUMMED = ("running", "waiting", "used_pages", "prompt_rows", "decoding", "trees", "tokens", "plain_s")
+Point = dict[str, float]
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.sums: defaultdict[str, float] = defaultdict(float)
+        self.stage_s: defaultdict[str, float] = defaultdict(float)
+        self.drafted: Counter[tuple[str, int]] = Counter()  # by (source, depth)
+        self.accepted: Counter[tuple[str, int]] = Counter()
+        self.latencies_s: defaultdict[str, list[float]] = defaultdict(list)
+
+    def add_step(self, stats: StepStats) -> None:
+        self.sums["steps"] += 1
+        for name in SUMMED:
+            self.sums[name] += getattr(stats, name)
+        for stage, seconds in stats.stage_s.items():
+            self.stage_s[stage] += seconds
+        self.drafted.update(stats.drafted)
+        self.accepted.update(stats.accepted)
+
+    def add(self, other: "Tally") -> None:
+        for mine, theirs in ((self.sums, other.sums), (self.stage_s, other.stage_s)):
+            for name, value in theirs.items():
+                mine[name] += value
+        self.drafted += other.drafted
+        self.accepted += other.accepted
+        for name, seconds in other.latencies_s.items():
+            self.latencies_s[name] += seconds
+
+    def point(self, span_s: float, kv_pages: int) -> Point:
+        """A ratio with nothing below the line is left out, so an idle server shows a gap and not a false zero."""
+        sums = self.sums
+        steps = sums["steps"] or 1
+        ratios = {
+            "throughput/output_tokens_per_s": (sums["tokens"], span_s),
+            "throughput/prompt_tokens_per_s": (sums["prompt_rows"], span_s),
+            "speculation/tokens_per_step": (sums["tokens"], sums["decoding"]),
+            "speculation/tree_rows": (sums["decoding"] + self.drafted.total(), sums["decoding"]),
+            "speculation/speedup": (sums["plain_s"], sum(self.stage_s.values()) if sums["decoding"] else 0),
+            "queue/running": (sums["running"], steps),
+            "queue/waiting": (sums["waiting"], steps),
+            "kv/used_percent": (100 * sums["used_pages"], steps * kv_pages),
+            **{f"stage_ms/{stage}": (1000 * seconds, steps) for stage, seconds in self.stage_s.items()},
+            **self._acceptance(),
+        }
+        return {name: above / below for name, (above, below) in ratios.items() if below} | self._percentiles()
+
+    def _acceptance(self) -> dict[str, tuple[float, float]]:
+        ratios: dict[str, tuple[float, float]] = {}
+        for (source, depth), nodes in sorted(self.drafted.items()):
+            kept = 100 * self.accepted[source, depth]
+            above, below = ratios.get(name := f"acceptance_by_source/{source}", (0, 0))
+            ratios[name] = (above + kept, below + nodes)
+            if depth <= MAX_DEPTH:  # a tree keeps at most one node at each depth
+                above, _ = ratios.get(name := f"acceptance_by_depth/{depth:02}", (0, 0))
+                ratios[name] = (above + kept, self.sums["trees"])
+        return ratios
+
+    def _percentiles(self) -> Point:
+        point = {}
+        for name, seconds in self.latencies_s.items():
+            ordered = sorted(seconds)
+            for percent in (50, 99):
+                point[f"{name}_ms/p{percent}"] = 1000 * ordered[math.ceil(len(ordered) * percent / 100) - 1]
+        return point

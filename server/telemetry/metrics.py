@@ -1,0 +1,142 @@
+"""Prometheus metrics under vLLM's names, which gateways and dashboards already know.
+
+A step only adds to plain numbers, and a scrape only reads them, so neither waits for the other.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Histogram, disable_created_metrics, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from draftwood.server.protocol.choice import Choice, Progress, Usage
+from draftwood.spec.outputs import StepStats
+from draftwood.spec.scheduling.request import ModelInfo
+
+BUCKETS_S = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
+HISTOGRAMS = {  # by field of `Timings`
+    "queue_s": ("vllm:request_queue_time_seconds", "From admission to the first step."),
+    "first_token_s": ("vllm:time_to_first_token_seconds", "From arrival to the first token."),
+    "token_s": ("vllm:request_time_per_output_token_seconds", "A request's mean time for each later token."),
+    "total_s": ("vllm:e2e_request_latency_seconds", "From arrival to the last byte."),
+}
+COUNTERS = {
+    "prompt_tokens": "Tokens of prompts.",
+    "generation_tokens": "Tokens delivered.",
+    "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
+    "prefix_cache_hits": "Prompt tokens found there.",
+    "num_preemptions": "Times that a request gave up its pages.",
+    "spec_decode_num_drafts": "Trees verified.",
+    "spec_decode_num_draft_tokens": "Drafted tokens verified.",
+    "spec_decode_num_accepted_tokens": "Drafted tokens kept, without the target's own.",
+}
+
+
+@dataclass(frozen=True)
+class Timings:
+    usage: Usage
+    total_s: float
+    prepare_s: float  # reading, templating and tokenizing
+    queue_s: float
+    first_token_s: float | None = None  # from arrival
+    decode_s: float = 0.0
+    token_s: float | None = None
+
+    @property
+    def prefill_s(self) -> float:
+        return max(0.0, (self.first_token_s or 0.0) - self.prepare_s - self.queue_s)
+
+
+class Metrics:
+    def __init__(self, model: str, count_admitted: Callable[[], int]) -> None:
+        disable_created_metrics()  # some scrapers sum every series whose name contains the one they want
+        self.responses: Counter[int] = Counter()  # by status
+        self._model, self._count_admitted = model, count_admitted
+        self._info: ModelInfo | None = None
+        self._starts = self._transferred = 0
+        self._last = StepStats()
+        self._totals = dict.fromkeys(COUNTERS, 0)
+        self._accepted: Counter[tuple[str, int]] = Counter()
+        self._stage_s: dict[str, float] = {}
+        self._finishes = Counter(stop=0, length=0)
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self._histograms = {
+            field: Histogram(name, text, ["model_name"], buckets=BUCKETS_S, registry=self._registry).labels(model)
+            for field, (name, text) in HISTOGRAMS.items()
+        }
+
+    def on_ready(self, info: ModelInfo) -> None:
+        self._info = info
+        self._starts += 1
+
+    def on_step(self, stats: StepStats) -> None:
+        self._last, totals = stats, self._totals
+        totals["num_preemptions"] += stats.preempted
+        totals["spec_decode_num_drafts"] += stats.trees
+        totals["spec_decode_num_draft_tokens"] += len(stats.drafted)
+        totals["spec_decode_num_accepted_tokens"] += len(stats.accepted)
+        self._transferred += stats.transferred_tokens
+        self._accepted.update(stats.accepted)
+        for stage, seconds in stats.stage_s.items():
+            self._stage_s[stage] = self._stage_s.get(stage, 0.0) + seconds
+
+    def count_tokens(self, choice: Choice, progress: Progress) -> None:
+        self._totals["generation_tokens"] += len(progress.tokens)
+        if progress.first and not choice.shares_prompt:
+            self._totals["prompt_tokens"] += len(choice.request.prompt)
+            self._totals["prefix_cache_queries"] += len(choice.request.prompt)
+            self._totals["prefix_cache_hits"] += choice.cached_tokens
+        if progress.finish:
+            self._finishes[progress.finish] += 1
+
+    def on_request(self, timings: Timings) -> None:
+        for field, histogram in self._histograms.items():
+            if (seconds := getattr(timings, field)) is not None:
+                histogram.observe(seconds)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        last, info = self._last, self._info
+        # The engine reports only between steps, and a router must see at once what it has just sent.
+        waiting = max(last.waiting, self._count_admitted() - last.running)
+        yield self._gauge("vllm:num_requests_running", "Requests in the batch.", last.running)
+        yield self._gauge("vllm:num_requests_waiting", "Requests in the queue.", waiting)
+        used = last.used_pages / info.kv_pages if info else 0.0
+        yield self._gauge("vllm:kv_cache_usage_perc", "The share of KV pages that requests hold, from 0 to 1.", used)
+        if info:
+            labels = {"block_size": str(info.page_tokens), "num_gpu_blocks": str(info.kv_pages)}
+            yield self._gauge("vllm:cache_config_info", "The KV pool.", 1, **labels)
+        for name, text in COUNTERS.items():
+            yield self._counter(f"vllm:{name}", text, self._totals[name])
+        by_position, by_source = Counter({0: 0}), Counter[str]()
+        for (source, depth), count in self._accepted.items():
+            by_position[depth - 1] += count
+            by_source[source] += count
+        yield self._split("vllm:spec_decode_num_accepted_tokens_per_pos", "By depth, from 0.", "position", by_position)
+        yield self._split("vllm:request_success", "Choices finished.", "finished_reason", self._finishes)
+        yield self._split("draftwood:accepted_tokens", "Drafted tokens kept.", "source", by_source)
+        yield self._split("draftwood:stage_seconds", "The engine's time.", "stage", self._stage_s)
+        yield self._split("draftwood:responses", "Requests, but for health and metrics.", "status", self.responses)
+        yield self._counter("draftwood:transferred_tokens", "Prompt tokens from a prefill pool.", self._transferred)
+        yield self._counter("draftwood:engine_restarts", "Engines started after a death.", max(0, self._starts - 1))
+
+    def _gauge(self, name: str, text: str, value: float, **labels: str) -> Metric:
+        family = GaugeMetricFamily(name, text, labels=["model_name", *labels])
+        family.add_metric([self._model, *labels.values()], value)
+        return family
+
+    def _counter(self, name: str, text: str, value: float) -> Metric:
+        family = CounterMetricFamily(name, text, labels=["model_name"])
+        family.add_metric([self._model], value)
+        return family
+
+    def _split(self, name: str, text: str, label: str, values: Mapping[Any, float]) -> Metric:
+        family = CounterMetricFamily(name, text, labels=["model_name", label])
+        for key, value in sorted(values.items()):
+            family.add_metric([self._model, str(key)], value)
+        return family

@@ -1,0 +1,118 @@
+"""Putting an engine together around a loaded model: size the KV pool, time the steps, warm up."""
+
+import logging
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from draftwood.spec.config import EngineConfig
+from draftwood.spec.engine import Engine
+from draftwood.spec.errors import UserError
+from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.models.model import Model
+from draftwood.spec.runners.eager import Runner
+from draftwood.spec.scheduling.page_pool import pages_for
+from draftwood.spec.scheduling.request import ModelInfo, Request
+from draftwood.spec.speculation.controller import Controller
+from draftwood.spec.speculation.costs import StepCosts
+from draftwood.spec.speculation.drafter import Drafter
+from draftwood.spec.speculation.drafter_set import DrafterSet
+from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch, Rows
+from draftwood.verify_kernels.cpu.machine import free_memory_bytes
+from draftwood.verify_kernels.interface import KVCache
+
+log = logging.getLogger(__name__)
+
+GB = 1 << 30
+CPU_POOL_BYTES = 2 * GB  # by default, or one whole context if that is more
+GPU_HEADROOM_BYTES = 3 * GB  # for activations, logits and graphs
+
+
+class Paged(Protocol):
+    """Keeps keys under the pool's page numbers."""
+
+    cache: KVCache
+
+    def page_bytes(self, kv_dtype: str) -> int: ...
+
+    def allocate(self, pages: int, kv_dtype: str) -> None: ...
+
+
+def context_length(config: EngineConfig, checkpoint: Checkpoint) -> int:
+    most = checkpoint.architecture.max_positions
+    if (config.max_model_len or 0) > most:
+        raise UserError(f"max_model_len is {config.max_model_len}, but {checkpoint.name} has only {most} positions")
+    return config.max_model_len or most
+
+
+def pool_pages(config: EngineConfig, device: torch.device, max_len: int, page_bytes: int) -> int:
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        torch.cuda.empty_cache()
+    free = torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory_bytes()
+    if config.kv_cache_gb:
+        if config.kv_cache_gb * GB > free:
+            raise UserError(f"kv_cache_gb is {config.kv_cache_gb:g}, but only {free / GB:.1f} GB of memory is free")
+        return int(config.kv_cache_gb * GB // page_bytes)
+    context_pages = pages_for(max_len + MAX_TREE_ROWS)
+    if on_gpu:
+        size = max(0.9 * free - GPU_HEADROOM_BYTES, free / 2)
+    else:
+        size = min(max(CPU_POOL_BYTES, context_pages * page_bytes), free / 2)
+    return min(int(size // page_bytes), config.max_num_seqs * context_pages)
+
+
+@torch.inference_mode()
+def assemble(
+    config: EngineConfig, model: Model, drafters: Sequence[Drafter], draft: str, draft_models: Sequence[Paged] = ()
+) -> Engine:
+    checkpoint, paged = model.checkpoint, [model, *draft_models]
+    max_len, page_bytes = context_length(config, checkpoint), sum(p.page_bytes(config.kv_cache_dtype) for p in paged)
+    pages = pool_pages(config, model.kernels.device, max_len, page_bytes)
+    if (fits := pages * PAGE_TOKENS - 1) < max_len:
+        if config.max_model_len or pages < 2:
+            needed_gb = max(pages_for(max_len + 1), 2) * page_bytes / GB
+            raise UserError(f"a context of {max_len} tokens needs a KV pool of {needed_gb:.3g} GB; raise kv_cache_gb")
+        log.warning("the KV pool limits the context to %d tokens; raise kv_cache_gb for all %d", fits, max_len)
+        max_len = fits
+    for part in paged:
+        part.allocate(pages, config.kv_cache_dtype)
+    info = ModelInfo(
+        vocab_size=checkpoint.architecture.vocab_size,
+        max_model_len=max_len,
+        eos_tokens=checkpoint.eos_tokens,
+        sampling_defaults=checkpoint.sampling_defaults,
+        kv_pages=pages,
+        page_tokens=PAGE_TOKENS,
+        backend=model.kernels.name,
+        draft=draft,
+    )
+    engine = Engine(config, info, make_runner(config, model, drafters, max_len))
+    engine.caches = [part.cache for part in paged]
+    if max_len > 8:
+        list(engine.run([Request(id="warm-up", prompt=[0] * 4, max_tokens=4, ignore_eos=True)]))
+    return engine
+
+
+def uses_graphs(config: EngineConfig, model: Model) -> bool:
+    """Tensor-parallel ranks are told each step's rows by the host, so their leader cannot pick them on the device."""
+    return model.kernels.name == "triton" and not config.eager and config.tensor_parallel_size == 1
+
+
+def make_runner(config: EngineConfig, model: Model, drafters: Sequence[Drafter], max_len: int) -> Runner:
+    if uses_graphs(config, model):
+        from draftwood.spec.runners.cuda_graph.build import graph_runner  # needs Triton
+
+        return graph_runner(config, model, drafters, max_len)
+    costs = time_steps(model, max_len)
+    return Runner(model, Controller(DrafterSet(drafters), costs, config.tree_rows, config.tree_width))
+
+
+def time_steps(model: Model, max_len: int) -> StepCosts:
+    def run(rows: int, keys: int) -> None:
+        batch = Batch.of([Rows.chain(range(pages_for(keys + rows)), keys, rows)], model.kernels.device)
+        model.lm_head(model([0] * rows, batch)[0])
+        model.kernels.synchronize()
+
+    return StepCosts.measure(run, max(max_len, 16))

@@ -1,0 +1,1 @@
+"""Loading a checkpoint, and the layers that every model family is built from."""

@@ -1,0 +1,73 @@
+"""What comes out of the engine. Plain data that crosses processes; importing this does not import torch."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+TARGET = "target"  # the source of a token that no drafter had put in the tree
+
+
+class Logprobs(NamedTuple):
+    """The model's own logprobs at one position, before penalties, bias, grammar and temperature."""
+
+    logprob: float  # of the token that stands there
+    top: list[tuple[int, float]]  # (token, logprob), best first
+
+
+class TraceNode(NamedTuple):
+    token: int
+    parent: int  # an index into the same list; -1 for the root
+    source: str
+    path_prob: float  # the estimated chance that the walk gets here
+    kept: bool
+
+
+@dataclass
+class Output:
+    """One request's news from one step."""
+
+    request_id: str
+    tokens: list[int] = field(default_factory=list)  # an EOS or stop token is included, and is the last
+    sources: list[str] = field(default_factory=list)  # for each token: target, head, model, lookup or prediction
+    logprobs: list[Logprobs] = field(default_factory=list)  # for each token, if asked for
+    prompt_logprobs: list[Logprobs] | None = None  # for prompt[1:], whole, in the request's first output
+    finish: str | None = None  # stop, length or error
+    error: str | None = None  # why this request alone failed
+    cached_tokens: int = 0  # of the prompt
+    queued_s: float = 0.0  # from `add` to the first step that worked on it
+    predicted_tokens: int = 0  # this step's tree nodes that the request's prediction proposed
+    accepted_predictions: int = 0  # and how many of those were kept
+    tree: list[TraceNode] | None = None  # if the request asked for a trace
+
+    def extend(self, later: "Output") -> None:
+        self.tokens += later.tokens
+        self.sources += later.sources
+        self.logprobs += later.logprobs
+        if later.prompt_logprobs is not None:
+            self.prompt_logprobs = later.prompt_logprobs
+        self.predicted_tokens += later.predicted_tokens
+        self.accepted_predictions += later.accepted_predictions
+        self.finish, self.error, self.tree = later.finish, later.error, later.tree
+        self.cached_tokens, self.queued_s = later.cached_tokens, later.queued_s
+
+
+@dataclass
+class StepStats:
+    running: int = 0  # after the step
+    waiting: int = 0
+    used_pages: int = 0  # held by requests; pages that only the prefix cache keeps count as free
+    preempted: int = 0
+    prompt_rows: int = 0
+    transferred_tokens: int = 0  # of prompts, whose pages came from a prefill pool
+    decoding: int = 0  # sequences that were past their prompt
+    trees: int = 0  # those of them that had at least one drafted node
+    tokens: int = 0  # gained by the decoding sequences
+    drafted: list[tuple[str, int]] = field(default_factory=list)  # (source, depth from 1) of each verified node
+    accepted: list[tuple[str, int]] = field(default_factory=list)  # the same for each kept node
+    stage_s: dict[str, float] = field(default_factory=dict)  # plan, draft, forward, accept, commit
+    plain_s: float = 0.0  # the estimated time for the same tokens and prompt rows with no drafts
+
+
+@dataclass
+class Step:
+    outputs: list[Output]
+    stats: StepStats

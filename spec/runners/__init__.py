@@ -1,0 +1,1 @@
+"""Model runners: each carries out the scheduler's plan for one step."""

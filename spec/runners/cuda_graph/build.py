@@ -1,0 +1,75 @@
+"""Putting the padded path together: size its buffers, capture every graph, and time the buckets."""
+
+from collections.abc import Sequence
+
+from draftwood.spec.config import EngineConfig
+from draftwood.spec.models.model import Model
+from draftwood.spec.runners.cuda_graph.buckets import GRAPHED_ROWS, MOST_DRAFTED_ROWS, batch_bucket, row_bucket
+from draftwood.spec.runners.cuda_graph.controller import BucketController
+from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
+from draftwood.spec.runners.cuda_graph.graphs import Event
+from draftwood.spec.runners.cuda_graph.input_buffers import InputBuffers, Shape
+from draftwood.spec.runners.cuda_graph.runner import GraphRunner
+from draftwood.spec.runners.cuda_graph.tree_builder import DeviceDrafter, DeviceTreeBuilder
+from draftwood.spec.scheduling.page_pool import pages_for
+from draftwood.spec.scheduling.scheduler import DEFAULT_STEP_ROWS
+from draftwood.spec.speculation.costs import StepCosts
+from draftwood.spec.speculation.drafter import Drafter
+from draftwood.spec.speculation.drafter_set import DrafterSet
+from draftwood.verify_kernels.batch import Rows
+
+
+def graph_runner(config: EngineConfig, model: Model, drafters: Sequence[Drafter], max_len: int) -> GraphRunner:
+    device, batch_size = model.kernels.device, batch_bucket(config.max_num_seqs)
+    tree_rows = max(batch_size * (config.tree_rows or 1), batch_size + MOST_DRAFTED_ROWS)
+    rows = row_bucket((config.max_step_rows or DEFAULT_STEP_ROWS[device.type]) + tree_rows)
+    inputs, drafter_set = InputBuffers(device, batch_size, rows, max_len), DrafterSet(drafters)
+    drafter = next((drafter for drafter in drafters if isinstance(drafter, DeviceDrafter)), None)
+    graphed = GraphedModel(model, inputs, DeviceTreeBuilder(drafter, inputs, config.tree_width) if drafter else None)
+    aux_layers = frozenset(drafter_set.aux_layers)
+
+    def run(rows: int, keys: int) -> None:
+        shape = dummy_inputs(graphed, [chain(graphed, keys, rows, max_len)], 1)
+        graphed.forward(shape, aux_layers)
+        graphed.accept(shape)
+        Event(device).wait()
+
+    if device.type == "cuda":
+        capture_all(graphed, aux_layers, max_len)
+    knots = [1, 16, *(size for size in (*GRAPHED_ROWS, 1024) if size not in (1, 16) and size <= rows)]
+    costs = StepCosts.measure(run, max(max_len, 16), knots)
+    return GraphRunner(graphed, BucketController(drafter_set, costs, config.tree_rows, config.tree_width))
+
+
+def chain(graphed: GraphedModel, keys: int, rows: int, max_len: int) -> Rows:
+    """Rows to rehearse with. The pool is still blank, so any page will do."""
+    trunks, pool = [min(keys + row, max_len) for row in range(rows)], graphed.cache.data.shape[1]
+    return Rows([page % pool for page in range(pages_for(trunks[-1] + 2))], trunks, [1] * rows)
+
+
+def dummy_inputs(graphed: GraphedModel, sequences: list[Rows], batch_size: int) -> Shape:
+    """Stage rows that belong to no request. The device must have finished with the last ones."""
+    rows = sum(len(sequence.trunks) for sequence in sequences)
+    shape = Shape(batch_size, row_bucket(rows), min(row_bucket(rows), GRAPHED_ROWS[-1]))
+    graphed.inputs.fill_rows(sequences, range(min(rows, shape.draws)), shape)
+    graphed.inputs.send()
+    return shape
+
+
+def capture_all(graphed: GraphedModel, aux_layers: frozenset[int], max_len: int) -> None:
+    """So that no request waits for a compiler or a capture. The last size has no graph, but has its own kernels."""
+    for batch_size in (1 << power for power in reversed(range(len(graphed.inputs.pages).bit_length()))):
+        for rows in (
+            *reversed(GRAPHED_ROWS),
+            row_bucket(GRAPHED_ROWS[-1] + 1),
+        ):  # the others fit in the largest's memory
+            shape = dummy_inputs(graphed, [chain(graphed, 0, rows, max_len)], batch_size)
+            if rows > batch_size // 2:
+                graphed.pick(shape)
+                graphed.forward(shape, aux_layers)
+                if graphed.tree_builder:
+                    graphed.follow(shape)
+            graphed.accept(shape)
+            Event(graphed.model.kernels.device).wait()
+        if graphed.tree_builder:
+            graphed.draft(batch_size, graphed.tree_builder.depths)

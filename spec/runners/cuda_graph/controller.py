@@ -1,0 +1,137 @@
+"""The controller's choices for padded steps: a bucket of rows and a number of draft passes.
+
+Both are made before the device's guesses can be seen, so they rest on how likely its guesses have lately been at each
+depth. Which nodes fill the bucket is then up to the device.
+"""
+
+import math
+from types import SimpleNamespace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from draftwood.spec.runners.cuda_graph.buckets import MOST_DRAFTED_ROWS, batch_bucket, row_bucket, row_buckets
+from draftwood.spec.runners.cuda_graph.input_buffers import CALIBRATION_KNOTS, child_hash
+from draftwood.spec.runners.cuda_graph.tree_builder import DEEPEST, GUESSES
+from draftwood.spec.speculation.controller import PROBE_STEPS, Controller
+from draftwood.spec.speculation.costs import StepCosts
+from draftwood.spec.speculation.drafter_set import DrafterSet
+from draftwood.spec.speculation.tree import Node, Tree
+
+CONFIDENCES = np.linspace(0, 1, CALIBRATION_KNOTS) ** 2
+CALIBRATION_STEPS = 8  # for which a table of trust is used
+FEEDBACK_SEQUENCES = 8  # sequences that calibration learns from in a step
+
+
+class BucketController(Controller):
+    """`draft` still runs the host's drafters, and its trees are their candidates."""
+
+    def __init__(self, drafter_set: DrafterSet, costs: StepCosts, fixed_rows: int | None, width: int) -> None:
+        super().__init__(drafter_set, costs, fixed_rows, width)
+        self.profile = np.outer(0.7 ** np.arange(1, DEEPEST + 1), 0.3 ** np.arange(GUESSES))  # reach by depth and rank
+        self.depth, self.steps = 4, 0
+        self.depth_s: dict[int, float] = {}  # of one draft pass, by seats
+        self.verified_rows = 1.0  # a recent average, for one sequence
+        self.calibration_tables: dict[int, NDArray[np.float64]] = {}
+
+    def price(self, trees: list[Tree]) -> float:
+        count, keys, rows = len(trees), sum(tree.position for tree in trees), self.verified_rows
+        passes_s = self.depth * self.depth_s.get(batch_bucket(count), 0.0)  # the host's drafters run meanwhile
+        drafted_s = self.costs.seconds(count * rows, keys, keys * rows) + max(passes_s, count * self.draft_s)
+        return count * max(self.tokens / drafted_s, 1 / self.costs.seconds(row_bucket(count), keys, keys))
+
+    def choose_rows(self, trees: list[Tree], depths: list[int], base_rows: int, price: float) -> int:
+        """How many drafted nodes to verify, given how deep the device has drafted for each tree."""
+        known = [node.path_prob for tree in trees for node in tree.nodes[1:]]
+        if not known and not any(depths):
+            return 0
+        if self.fixed_rows:
+            return sum(map(self.most_nodes, trees))
+        path_prob = np.concatenate([known, np.tile(self.profile[: max(depths)].ravel(), np.count_nonzero(depths))])
+        return self.best_bucket(path_prob, trees, base_rows, price)[1] - base_rows
+
+    def choose_depth(self, trees: list[Tree], batch_size: int, most: int, price: float) -> int:
+        """How many passes to draft for the next step. It moves by one at a time."""
+        if self.fixed_rows:
+            return min(most, self.fixed_rows - 1)
+
+        def profit(depth: int) -> float:
+            path_prob = np.tile(self.profile[:depth].ravel(), len(trees))
+            return self.best_bucket(path_prob, trees, len(trees), price)[0] - price * depth * self.depth_s.get(
+                batch_size, 0.0
+            )
+
+        self.depth = max({min(max(self.depth + change, 0), most) for change in (-1, 0, 1)}, key=profit)
+        return self.depth or int(self.steps % PROBE_STEPS == 0)
+
+    def best_bucket(
+        self, path_prob: NDArray[np.float64], trees: list[Tree], base: int, price: float
+    ) -> tuple[float, int]:
+        """The most profit, in tokens, and the rows that bring it."""
+        worth = path_prob - price * self.costs.row_s(sum(tree.position for tree in trees) // len(trees))
+        gains = np.append(0, np.sort(worth[worth > 0])[::-1][:MOST_DRAFTED_ROWS].cumsum())
+        buckets = row_buckets(base, base + len(gains) - 1)
+        return max(
+            (gains[min(rows - base, len(gains) - 1)] - price * self.costs.seconds(rows), rows) for rows in buckets
+        )
+
+    def calibration_table(self, tree: Tree, name: str) -> NDArray[np.float64]:
+        """[2, TRUST_KNOTS]: the calibration of a drafter for this sequence, as a table that the device can apply."""
+        heat = min(math.ceil(4 * tree.sequence.sampler.metadata.temperature), 8)
+        if heat not in self.calibration_tables:
+            guesses = list(enumerate(CONFIDENCES.tolist()))
+            rated = [self.rated(tree, depth, name, guesses).children.values() for depth in (0, 1)]
+            self.calibration_tables[heat] = np.array([[node.chance for node in nodes] for nodes in rated])
+        return self.calibration_tables[heat]
+
+    def rated(self, tree: Tree, depth: int, name: str, guesses: list[tuple[int, float]]) -> Node:
+        """A node outside the tree, with a drafter's guesses under it."""
+        parent = Node(tree, None, 0)
+        parent.depth, parent.asked = depth, [name]
+        for token, confidence in guesses:
+            parent.child(token).proposals[name] = confidence
+        self.calibration.rate(parent)
+        return parent
+
+    def learn(self, paths: list[list[Node]]) -> None:
+        """Only the averages. The rest can wait until the device is busy again."""
+        self.steps += 1
+        if self.steps % CALIBRATION_STEPS == 0:
+            self.calibration_tables.clear()
+        if paths:
+            rate = min(0.05 * len(paths), 0.3)
+            self.tokens += rate * (sum(map(len, paths)) / len(paths) - self.tokens)
+            self.verified_rows += rate * (sum(len(p[0].tree.nodes) for p in paths) / len(paths) - self.verified_rows)
+
+    def learn_from_host(self, tree: Tree, drawn: list[int]) -> None:
+        node: Node | None = tree.root
+        for token in drawn:
+            if node and node.asked:
+                self.calibration.learn(node, token)
+                node = node.children.get(token)
+
+    def learn_from_device(self, tree: Tree, drawn: list[int], name: str, guesses: SimpleNamespace) -> None:
+        """`guesses` holds one seat's arrays of [depths, guesses]."""
+        path = 0
+        for depth, token in enumerate(drawn[: len(guesses.path_prob)]):
+            under = (guesses.parents[depth] == path) & (guesses.path_prob[depth] > 0)
+            if not under.any():
+                return
+            pairs = zip(guesses.tokens[depth, under].tolist(), guesses.confidence[depth, under].tolist(), strict=True)
+            parent = self.rated(tree, depth, name, list(pairs))
+            self.calibration.learn(parent, token)
+            parent.children.clear()
+            path = child_hash(path, token)
+
+    def observe_drafts(self, path_prob: NDArray[np.float32], batch_size: int, seconds: float) -> None:
+        """`reach` is [sequences, depths, guesses], from passes that took that long in all."""
+        sequences, depths, kept = path_prob.shape
+        seen = np.pad(path_prob.mean(0), ((0, 0), (0, GUESSES - kept)))
+        rate = min(0.1 * sequences, 0.5) if self.depth else 0.5  # probes are rare, so each counts for more
+        self.profile[:depths] += rate * (seen - self.profile[:depths])
+        # Depths that were not tried are taken to fall off as the last one did.
+        masses = np.append(1, self.profile[:depths].sum(1))
+        fall = min(masses[-1] / max(masses[-2], 1e-9), 0.95)
+        self.profile[depths:] = np.outer(fall ** np.arange(1, DEEPEST - depths + 1), self.profile[depths - 1])
+        known_s = self.depth_s.get(batch_size, seconds / depths)
+        self.depth_s[batch_size] = known_s + 0.2 * (min(seconds / depths, 2 * known_s) - known_s)

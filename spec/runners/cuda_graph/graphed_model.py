@@ -1,0 +1,84 @@
+"""The device's side of a step. Everything here only queues work, and never waits for it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from draftwood.spec.models.model import Model
+from draftwood.spec.runners.cuda_graph.buckets import GRAPHED_ROWS
+from draftwood.spec.runners.cuda_graph.graphs import Graphs
+from draftwood.spec.runners.cuda_graph.input_buffers import InputBuffers, Shape
+from draftwood.spec.runners.cuda_graph.selection import pick
+from draftwood.spec.runners.cuda_graph.tree_builder import DeviceTreeBuilder
+from draftwood.verify_kernels.batch import MAX_TREE_ROWS
+from draftwood.verify_kernels.triton.backend import TritonKernels
+from draftwood.verify_kernels.triton.cache import TritonCache
+from draftwood.verify_kernels.triton.sampling import draw_rows
+from draftwood.verify_kernels.triton.tree import Walked, walk
+
+
+class GraphedModel:
+    def __init__(self, model: Model, inputs: InputBuffers, tree_builder: DeviceTreeBuilder | None) -> None:
+        assert isinstance(model.kernels, TritonKernels) and isinstance(model.cache, TritonCache)
+        self.model, self.gpu, self.cache = model, model.kernels.gpu, model.cache
+        self.inputs, self.tree_builder, device = inputs, tree_builder, model.kernels.device
+        self.graphs = Graphs(device)
+        self.hidden = torch.zeros(inputs.spare_row + 1, model.architecture.hidden_size, device=device)
+        self.states: dict[int, Tensor] = {}  # like `hidden`, for each layer that has ever been tapped
+        self.moves = torch.zeros(2, len(inputs.pages), MAX_TREE_ROWS, dtype=torch.int64, device=device)
+
+    def pick(self, shape: Shape) -> None:
+        self.run(self._pick, shape.batch_size, shape.rows)
+
+    def forward(self, shape: Shape, aux_layers: frozenset[int]) -> None:
+        self.states |= {layer: torch.zeros_like(self.hidden) for layer in aux_layers - self.states.keys()}
+        self.run(self._forward, shape.batch_size, shape.rows, aux_layers)
+
+    def accept(self, shape: Shape) -> None:
+        self.run(self._accept, shape.batch_size, shape.draws)
+
+    def follow(self, shape: Shape) -> None:
+        self.run(self._follow, shape.batch_size, shape.rows)
+
+    def draft(self, batch_size: int, depth: int) -> None:
+        assert self.tree_builder
+        for level in range(depth):
+            self.graphs.run(self.tree_builder.deepen, batch_size, level)
+
+    def run(self, work: Callable[..., None], batch_size: int, rows: int, *more: object) -> None:
+        if rows > GRAPHED_ROWS[-1]:
+            work(batch_size, rows, *more)
+        else:
+            self.graphs.run(work, batch_size, rows, *more)
+
+    def logits(self, draws: int) -> Tensor:
+        return self.model.lm_head(self.hidden.index_select(0, self.inputs.device.draw_rows[:draws]))
+
+    def draw_and_keep(self, batch_size: int, logits: Tensor) -> Tensor:
+        """Draw at every row, walk each tree, and commit its path. Returns the tokens drawn."""
+        on, sources, targets = self.inputs.device, *self.moves[:, :batch_size]
+        rows, batch = on.draw_rows[: len(logits)], self.inputs.batch(batch_size, self.inputs.spare_row)
+        tokens = draw_rows(self.gpu, logits, on.draws, on.owners[rows], on.positions[rows] + 1)
+        on.drawn.index_copy_(0, rows, tokens)
+        walk(self.gpu, on.tokens, on.drawn, on.roots, batch, Walked(on.kept, on.ends, sources, targets))
+        self.cache.move_paths(sources, targets)
+        return tokens
+
+    def _pick(self, batch_size: int, rows: int) -> None:
+        pick(self.gpu, self.inputs, self.tree_builder, batch_size, rows)
+
+    def _forward(self, batch_size: int, rows: int, aux_layers: frozenset[int]) -> None:
+        self.hidden[:rows], states = self.model(
+            self.inputs.device.tokens[:rows], self.inputs.batch(batch_size, rows), aux_layers
+        )
+        for layer, state in states.items():
+            self.states[layer][:rows] = state
+
+    def _accept(self, batch_size: int, draws: int) -> None:
+        self.draw_and_keep(batch_size, self.logits(draws))
+
+    def _follow(self, batch_size: int, rows: int) -> None:
+        assert self.tree_builder
+        states = {layer: self.states[layer][:rows] for layer in self.tree_builder.drafter.aux_layers}
+        self.tree_builder.follow(batch_size, rows, states, (self.moves[0, :batch_size], self.moves[1, :batch_size]))

@@ -1,0 +1,116 @@
+"""The fixed buffers that every graph reads, and how the host fills them for a step.
+
+Each sequence of a step has a seat. Prompt chunks take the first seats and rows, then come the trees, then padding.
+The host stages each tree as its root alone, and the device makes room for the nodes that it picks.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from draftwood.spec.runners.cuda_graph.packed_buffer import PackedBuffer
+from draftwood.spec.scheduling.page_pool import pages_for
+from draftwood.spec.scheduling.scheduler import Chunk
+from draftwood.spec.speculation.tree import Node, Tree
+from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch, Rows
+from draftwood.verify_kernels.triton.device import upload
+from draftwood.verify_kernels.triton.sampling import DRAW_WORDS, encode
+
+CALIBRATION_KNOTS = 25  # evenly spaced in the square root of a confidence
+HASH_FACTOR = 0x2545F4914F6CDD1D
+
+
+class Shape(NamedTuple):
+    """Buckets, each of them."""
+
+    batch_size: int
+    rows: int
+    draws: int  # rows that need logits
+
+
+def child_hash(parent: int, token: int) -> int:
+    """A node is named by a hash of its path, so two drafters that guess alike agree. A root is 0. Wraps like int64."""
+    return ((parent + token + 1) * HASH_FACTOR + 2**63) % 2**64 - 2**63
+
+
+class InputBuffers(PackedBuffer):
+    def __init__(self, device: torch.device, batch_size: int, rows: int, max_len: int) -> None:
+        row, batch_index, node = (rows + 1,), (batch_size,), (batch_size, MAX_TREE_ROWS)
+        ints: dict[str, tuple[int, ...]] = {
+            **dict.fromkeys(("tokens", "trunks", "branches", "positions", "slots"), row),
+            "owners": row,  # each row's seat
+            "drawn": row,  # the token after the row: the prompt's next, or the target's draw
+            "kept": row,  # whether the row's keys stay
+            "draw_rows": row,  # the rows that need logits, padded with the spare row
+            "row_starts": (batch_size + 1,),
+            "draws": (batch_size, DRAW_WORDS.value),
+            "roots": batch_index,  # the position of the tree's root, or -1
+            "ends": batch_index,  # the row where the walk stopped
+            "capacity": batch_index,  # the keys that the tree's pages can hold
+            "room": batch_index,  # the most nodes besides the root
+            "budget": (1,),  # the same for the whole batch
+            "drafted_index": batch_index,  # the seat in the last step, where the device's guesses for this one are
+            "drafted_depth": batch_index,  # how deep those may be used
+            **dict.fromkeys(("node_tokens", "node_hashes", "node_parents"), node),  # the host's guesses, root first
+            "picked": node,  # where each row of a tree came from: below MAX_TREE_ROWS the host, or else the device
+        }
+        floats: dict[str, tuple[int, ...]] = {
+            "node_path_probs": node,
+            "row_cost": batch_index,  # the reach that pays for one more row's attention
+            "calibration_table": (
+                batch_size,
+                2,
+                CALIBRATION_KNOTS,
+            ),  # the chance at each confidence, under the root and under other nodes
+        }
+        super().__init__(device, ints, floats)
+        self.spare_row, self.most_keys = rows, max_len + 2 * MAX_TREE_ROWS
+        self.pages = torch.zeros(batch_size, pages_for(self.most_keys), dtype=torch.int64, device=device)
+        self.host.branches[self.spare_row] = 1
+
+    def batch(self, batch_size: int, rows: int) -> Batch:
+        on = self.device
+        columns = on.trunks[:rows], on.branches[:rows], on.positions[:rows], on.slots[:rows]
+        return Batch(*columns, on.row_starts[: batch_size + 1], self.pages[:batch_size], rows, self.most_keys)
+
+    def fill_rows(self, sequences: Sequence[Rows], draw_rows: Sequence[int], shape: Shape) -> None:
+        """Everything that a forward pass needs but the tokens. No seat has a tree yet."""
+        host, exact = self.host, Batch.of(sequences, torch.device("cpu"))
+        count, rows, starts = len(sequences), len(exact.slots), exact.row_starts.numpy()
+        for name, padding in (("trunks", 0), ("branches", 1), ("positions", 0), ("slots", -1)):
+            getattr(host, name)[:rows], getattr(host, name)[rows : shape.rows] = getattr(exact, name).numpy(), padding
+        for column in (host.tokens, host.owners, host.drawn, host.kept):
+            column[: shape.rows] = 0
+        host.owners[:rows] = np.repeat(np.arange(count), np.diff(starts))
+        host.row_starts[:count], host.row_starts[count:] = starts[:count], rows
+        host.draw_rows[: len(draw_rows)], host.draw_rows[len(draw_rows) : shape.draws] = draw_rows, self.spare_row
+        host.roots[:] = -1
+        for column in (host.capacity, host.room, host.drafted_depth, host.drafted_index, host.node_path_probs):
+            column[: shape.batch_size] = 0
+        self.pages[:count, : exact.pages.shape[1]].copy_(upload(exact.pages, self.pages.device))
+
+    def fill(self, chunks: list[Chunk], trees: list[Tree], draw_rows: Sequence[int], shape: Shape) -> None:
+        host, spans = self.host, [*chunks, *(Chunk(tree.sequence, 1) for tree in trees)]
+        self.fill_rows([Rows.chain(s.pages, s.computed, count) for s, count in spans], draw_rows, shape)
+        host.draws[: len(spans)] = encode([sequence.sampler.metadata for sequence, _ in spans])
+        tokens = [token for s, count in spans for token in s.tokens[s.computed : s.computed + count]]
+        host.tokens[: len(tokens)] = tokens
+        for (sequence, count), start in zip(chunks, host.row_starts, strict=False):
+            following = sequence.tokens[sequence.computed + 1 : sequence.computed + 1 + count]
+            host.drawn[start : start + len(following)], host.kept[start : start + count] = following, 1
+        for batch_index, tree in enumerate(trees, len(chunks)):
+            host.roots[batch_index], host.capacity[batch_index] = tree.position, len(tree.sequence.pages) * PAGE_TOKENS
+            self.fill_nodes(batch_index, tree.nodes)
+
+    def fill_nodes(self, batch_index: int, nodes: list[Node]) -> None:
+        names, parents, at = [0], [0], (batch_index, slice(len(nodes)))
+        for node in nodes[1:]:
+            parents.append(names[node.parent.row if node.parent else 0])
+            names.append(child_hash(parents[-1], node.token))
+        self.host.node_hashes[at], self.host.node_parents[at] = names, parents
+        self.host.node_tokens[at], self.host.node_path_probs[at] = (
+            [n.token for n in nodes],
+            [n.path_prob for n in nodes],
+        )

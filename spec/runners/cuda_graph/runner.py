@@ -1,0 +1,187 @@
+"""Carrying out a plan with one wait for the device."""
+
+from itertools import accumulate
+from types import SimpleNamespace
+
+from draftwood.spec.outputs import Output, StepStats
+from draftwood.spec.runners.cuda_graph.buckets import batch_bucket, row_bucket
+from draftwood.spec.runners.cuda_graph.controller import FEEDBACK_SEQUENCES, BucketController
+from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
+from draftwood.spec.runners.cuda_graph.graphs import Event
+from draftwood.spec.runners.cuda_graph.in_flight import Drafts, InFlightStep
+from draftwood.spec.runners.cuda_graph.input_buffers import Shape
+from draftwood.spec.runners.cuda_graph.logits_processors import (
+    Scores,
+    constrain,
+    forbid_ending,
+    is_plain,
+    is_short,
+    penalized,
+)
+from draftwood.spec.runners.eager import Result, Runner, Stopwatch
+from draftwood.spec.scheduling.scheduler import Chunk, Plan
+from draftwood.spec.speculation.drafter import Commit
+from draftwood.spec.speculation.tree import Node, Tree
+
+
+class GraphRunner(Runner):
+    controller: BucketController
+
+    def __init__(self, graphed: GraphedModel, controller: BucketController) -> None:
+        super().__init__(graphed.model, controller)
+        self.graphed, self.inputs, self.tree_builder = graphed, graphed.inputs, graphed.tree_builder
+        self.drafts: Drafts | None = None  # under way for the next step
+        self.step_feedback: tuple[InFlightStep, list[list[int]]] | None = (
+            None  # the last step, and the tokens that its trees gained
+        )
+
+    def run(self, plan: Plan, stats: StepStats, watch: Stopwatch) -> list[Result]:
+        stats.prompt_rows = sum(chunk.size for chunk in plan.chunks)
+        step = self.prepare(plan, stats.prompt_rows)
+        watch.lap("draft")
+        began = Event(self.kernels.device)
+        self.verify(step)
+        ended = Event(self.kernels.device)
+        self.drafts = self.draft_ahead(step)
+        self.learn()
+        ended.wait()
+        watch.lap("forward")
+        paths, commits, outputs = self.report(step)
+        watch.lap("accept")
+        rows = step.shape.rows
+        # The buffers are overwritten by the next step, and an observer may keep what it is given.
+        states = {layer: self.graphed.states[layer][:rows] for layer in self.drafter_set.aux_layers}
+        self.drafter_set.commit(
+            commits, {t: s.clone() for t, s in states.items()} if self.drafter_set.observers else states
+        )
+        self.account(paths, plan.chunks, stats, ended.seconds_since(began), padded_rows=rows)
+        self.step_feedback = step, [output.tokens[:] for output in outputs[len(plan.chunks) :] if output]
+        for path in paths:
+            path[0].tree.dispose()
+        return [Result(commit.sequence, len(commit.rows), out) for commit, out in zip(commits, outputs, strict=True)]
+
+    def prepare(self, plan: Plan, prompt_rows: int) -> InFlightStep:
+        """Run the host's drafters, choose the buckets, and send it all to the device."""
+        controller, host, chunks, drafts = self.controller, self.inputs.host, plan.chunks, self.drafts
+        trees = [Tree(s, rows, min(self.max_depth, s.wanted - 1)) for s, rows in plan.decoding.items()]
+        controller.draft(trees, prompt_rows)
+        depths = [min(drafts.depth, t.max_depth) if drafts and t.sequence in drafts.batch_size else 0 for t in trees]
+        price, base_rows = controller.price(trees) if trees else 0.0, prompt_rows + len(trees)
+        budget = controller.choose_rows(trees, depths, base_rows, price)
+
+        ends = accumulate(chunk.size for chunk in chunks)
+        draw_rows = [end - 1 for end, (sequence, count) in zip(ends, chunks, strict=True) if count == sequence.pending]
+        draw_rows += range(prompt_rows, base_rows + budget)
+        shape = Shape(
+            batch_bucket(len(chunks) + len(trees)), row_bucket(base_rows + budget), row_bucket(len(draw_rows))
+        )
+        self.inputs.fill(chunks, trees, draw_rows, shape)
+        host.budget[0] = budget
+        for batch_index, (tree, depth) in enumerate(zip(trees, depths, strict=True), len(chunks)):
+            host.room[batch_index], host.drafted_depth[batch_index] = controller.most_nodes(tree), depth
+            host.drafted_index[batch_index] = drafts.batch_size.get(tree.sequence, 0) if drafts else 0
+            host.row_cost[batch_index] = 0 if controller.fixed_rows else price * controller.costs.row_s(tree.position)
+            if self.tree_builder:
+                host.calibration_table[batch_index] = controller.calibration_table(tree, self.tree_builder.drafter.name)
+        self.inputs.send()
+        return InFlightStep(chunks, trees, drafts, price, budget, shape, draw_rows)
+
+    def verify(self, step: InFlightStep) -> None:
+        """Queue everything from picking the nodes to fetching the results."""
+        samplers = [sequence.sampler for sequence in step.sequences]
+        if step.budget:
+            self.graphed.pick(step.shape)
+        if step.drafts and self.tree_builder:
+            step.drafts.guesses = self.tree_builder.guesses.fetch()
+        picked = None
+        if step.budget and any(tree.sequence.sampler.grammar for tree in step.proposed):
+            step.fetched, picked = self.inputs.fetch(), Event(self.kernels.device)
+        self.graphed.forward(step.shape, frozenset(self.drafter_set.aux_layers))
+        if picked:  # a grammar has to see the tree. The device is busy with the forward pass meanwhile
+            picked.wait()
+        else:
+            step.fetched = self.inputs.host
+        if all(map(is_plain, samplers)):
+            self.graphed.accept(step.shape)
+        else:
+            self.accept_adjusted(step)
+        step.fetched = self.inputs.fetch()
+
+    def accept_adjusted(self, step: InFlightStep) -> None:
+        samplers = [sequence.sampler for sequence in step.sequences]
+        logits = own = self.graphed.logits(step.shape.draws)
+        if any(sampler.adjusts or is_short(sampler) for sampler in samplers):
+            logits = penalized(self.graphed.gpu, own, samplers, self.inputs)
+        for batch_index, sequence in enumerate(step.sequences):
+            is_tree = batch_index >= len(step.chunks)
+            if (grammar := sequence.sampler.grammar) and (is_tree or step.chunks[batch_index].size == sequence.pending):
+                tree = step.verified(batch_index) if is_tree else Tree(sequence)
+                first = step.rows(batch_index).stop - len(tree.nodes)
+                failures = constrain(logits, step.logits_index(first), tree, grammar)
+                step.failures |= {first + row: why for row, why in failures.items()}
+                tree.dispose()
+        if any(map(is_short, samplers)):
+            forbid_ending(logits, samplers, self.inputs)
+        tokens = self.graphed.draw_and_keep(step.shape.batch_size, logits)
+        if wanted := [sampler.request.logprobs for sampler in samplers if sampler.request.logprobs is not None]:
+            step.scores = Scores(own, tokens, max(wanted))
+
+    def draft_ahead(self, step: InFlightStep) -> Drafts | None:
+        """Queue the passes whose guesses the next step will pick from."""
+        if not self.tree_builder or (drafter := self.tree_builder.drafter) not in self.drafter_set.drafters:
+            return None
+        trees, bucket, device = step.proposed, step.shape.batch_size, self.kernels.device
+        depth = self.controller.choose_depth(trees, bucket, self.tree_builder.depths, step.price) if trees else 0
+        try:
+            self.graphed.follow(step.shape)
+            began = Event(device)
+            self.graphed.draft(bucket, depth)
+            batch_size = {tree.sequence: batch_index for batch_index, tree in enumerate(trees, len(step.chunks))}
+            return Drafts(drafter.name, depth, bucket, batch_size, began, Event(device)) if depth else None
+        except Exception as error:
+            self.drafter_set.drop(drafter, error)
+            return None
+
+    def learn(self) -> None:
+        """From the last step, while the device works on this one."""
+        if not self.step_feedback:
+            return
+        (step, gained), self.step_feedback, controller = self.step_feedback, None, self.controller
+        drafts, feedback = step.drafts, list(zip(step.proposed, gained, strict=True))
+        stride = -(-len(feedback) // FEEDBACK_SEQUENCES) or 1
+        for tree, drawn in feedback[controller.steps % stride :: stride]:
+            controller.learn_from_host(tree, drawn)
+            if drafts and (batch_index := drafts.batch_size.get(tree.sequence)) is not None:
+                guesses = {name: array[batch_index, : drafts.depth] for name, array in vars(drafts.guesses).items()}
+                controller.learn_from_device(tree, drawn, drafts.name, SimpleNamespace(**guesses))
+        if drafts:
+            path_prob = drafts.guesses.path_prob[list(drafts.batch_size.values()), : drafts.depth]
+            controller.observe_drafts(path_prob, drafts.batch_bucket, drafts.ended.seconds_since(drafts.began))
+        for tree in step.proposed:
+            tree.dispose()
+
+    def report(self, step: InFlightStep) -> tuple[list[list[Node]], list[Commit], list[Output | None]]:
+        paths, commits = [], []
+        outputs: list[Output | None] = []
+        for batch_index, chunk in enumerate(step.chunks):
+            commits.append(Commit(chunk.sequence, chunk.sequence.computed, list(step.rows(batch_index))))
+            outputs.append(self.report_chunk(step, chunk, step.rows(batch_index)))
+        for batch_index, proposed in enumerate(step.proposed, len(step.chunks)):
+            output, start = proposed.sequence.new_output(), step.rows(batch_index).start
+            paths.append(path := step.follow_path(batch_index, output))
+            output.predicted_tokens = sum("prediction" in node.proposals for node in path[0].tree.nodes)
+            output.tree = path[0].tree.trace(path) if proposed.sequence.request.trace else None
+            commits.append(Commit(proposed.sequence, proposed.position, [start + node.row for node in path]))
+            outputs.append(output)
+        return paths, commits, outputs
+
+    def report_chunk(self, step: InFlightStep, chunk: Chunk, rows: range) -> Output | None:
+        sequence = chunk.sequence
+        if sequence.scores_prompt:
+            self.score_prompt(sequence, self.graphed.hidden[rows.start : rows.stop])
+        if chunk.size < sequence.pending:
+            return None
+        output = self.first_output(sequence)
+        if not output.finish:
+            step.take(sequence, rows[-1], None, output)
+        return output

@@ -1,0 +1,1 @@
+"""Choosing tokens: parameters, penalties, grammars and the walk down a verified tree."""

@@ -1,0 +1,98 @@
+"""What goes into the engine. Plain data that crosses processes; importing this does not import torch."""
+
+import math
+from dataclasses import dataclass, field
+
+from draftwood.spec.errors import RequestError
+
+MAX_LOGPROBS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How tokens are chosen. Penalties and bias come first, then temperature, top-k, top-p and min-p."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    repetition_penalty: float = 1.0  # on tokens of the prompt and the output
+    frequency_penalty: float = 0.0  # on tokens of the output
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        ranges = {
+            "temperature": (0, 100),
+            "top_k": (0, math.inf),
+            "top_p": (0, 1),
+            "min_p": (0, 1),
+            "repetition_penalty": (0.01, 100),
+            "frequency_penalty": (-2, 2),
+            "presence_penalty": (-2, 2),
+        }
+        for name, (low, high) in ranges.items():
+            if not low <= getattr(self, name) <= high:
+                raise RequestError(f"{name} must be between {low} and {high}", name)
+        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
+            raise RequestError("logit_bias values must be between -100 and 100", "logit_bias")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    id: str
+    prompt: list[int]
+    max_tokens: int  # counts `resumed`; 0 only scores the prompt; the context limit may end the answer sooner
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    stop_tokens: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    min_tokens: int = 0  # EOS and stop tokens cannot be drawn before this many tokens
+    logprobs: int | None = None  # how many alternatives to report with each token's own logprob
+    prompt_logprobs: int | None = None  # the same for the prompt, which then skips the prefix cache
+    grammar: str | None = None  # an llguidance grammar
+    prediction: list[int] = field(default_factory=list)  # tokens that the caller expects back
+    resumed: list[int] = field(default_factory=list)  # output already delivered; the answer carries on after it
+    priority: int = 0  # lower goes sooner
+    cache_salt: str | None = None  # prefixes are shared only under the same salt
+    trace: bool = False  # report each step's tree
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """What a front end needs to know about a loaded engine."""
+
+    vocab_size: int
+    max_model_len: int
+    eos_tokens: frozenset[int]
+    sampling_defaults: dict[str, float]  # fields of `SamplingParams` that the checkpoint's generation config sets
+    kv_pages: int
+    page_tokens: int
+    backend: str
+    draft: str  # which drafters run, in words
+
+    def check(self, request: Request) -> None:
+        """Raise `RequestError` unless the engine can serve this request."""
+        if not request.prompt:
+            raise RequestError("prompt must hold at least one token", "prompt")
+        if len(request.prompt) + min(request.max_tokens, 1) > self.max_model_len:
+            raise RequestError(
+                f"This model's maximum context length is {self.max_model_len} tokens, "
+                f"and the prompt has {len(request.prompt)}, which leaves no room for an answer.",
+                "prompt",
+                "context_length_exceeded",
+            )
+        if request.max_tokens < 0:
+            raise RequestError("max_tokens must not be negative", "max_tokens")
+        token_fields = {
+            "prompt": request.prompt + request.resumed,
+            "prediction": request.prediction,
+            "logit_bias": list(request.sampling.logit_bias),
+            "stop_token_ids": list(request.stop_tokens),
+        }
+        for name, tokens in token_fields.items():
+            if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocab_size:
+                raise RequestError(f"{name} holds a token id outside 0 to {self.vocab_size - 1}", name)
+        for name in ("logprobs", "prompt_logprobs"):
+            if not 0 <= (getattr(request, name) or 0) <= MAX_LOGPROBS:
+                raise RequestError(f"{name} must be between 0 and {MAX_LOGPROBS}", name)

@@ -1,0 +1,153 @@
+"""Which sequences run in the next step, on which pages, and how many of their prompt tokens."""
+
+import time
+from bisect import insort
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from draftwood.spec.config import EngineConfig
+from draftwood.spec.scheduling.page_pool import PagePool, pages_for
+from draftwood.spec.scheduling.sequence import Sequence
+from draftwood.spec.speculation.costs import StepCosts
+from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS
+
+# Sequences are served in order of a due time. Each handicap is finite, so nobody starves.
+PRIORITY_S = 5.0  # for each level of priority
+PROMPT_TOKEN_S = 0.001
+MAX_PRIORITY = 20
+LOOK_PAST = 8  # waiting sequences that may overtake one that does not fit yet
+PATIENCE_S = 30.0  # and for how long past its due time
+STALL = 5.0  # unless a limit is set, prompts may make a step this many times longer for running streams
+STALL_FLOOR_S = 0.15
+LEAST_CHUNK = 4  # prompts make progress under any limit
+DEFAULT_STEP_ROWS = {"cpu": 384, "cuda": 4096}
+
+
+class Chunk(NamedTuple):
+    sequence: Sequence
+    size: int  # how many of its pending tokens
+
+
+@dataclass
+class Plan:
+    """Each sequence has a slot to spare after its rows, where a drafter may keep what it knows of the next token."""
+
+    decoding: dict[Sequence, int] = field(default_factory=dict)  # and the most rows that its tree may have
+    chunks: list[Chunk] = field(default_factory=list)
+    preempted: int = 0
+
+
+def due_s(sequence: Sequence) -> float:
+    priority = min(max(sequence.request.priority, -MAX_PRIORITY), MAX_PRIORITY)
+    return sequence.arrived_s + priority * PRIORITY_S + len(sequence.request.prompt) * PROMPT_TOKEN_S
+
+
+class Scheduler:
+    def __init__(
+        self, config: EngineConfig, pool: PagePool, costs: StepCosts, device: str, release: Callable[[Sequence], None]
+    ) -> None:
+        self.config, self.pool, self.costs, self.release = config, pool, costs, release
+        self.step_rows = config.max_step_rows or DEFAULT_STEP_ROWS[device]
+        self.waiting: list[Sequence] = []  # both in order of due time
+        self.running: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=due_s)
+
+    def remove(self, sequence: Sequence) -> None:
+        (self.running if sequence.pages else self.waiting).remove(sequence)
+        self.release(sequence)
+        self.pool.shrink(sequence, 0)
+
+    def plan(self) -> Plan:
+        plan = Plan(preempted=self.make_room())
+        if not plan.preempted:
+            self.admit()
+        prompts = []
+        for sequence in self.running:
+            if sequence.decoding:
+                plan.decoding[sequence] = self.lend_rows(sequence)
+            else:
+                self.share_prefix(sequence, self.known_pages(sequence))  # a twin may have got further meanwhile
+                prompts.append(sequence)
+        if prompts:
+            plan.chunks = self.cut(prompts, self.prompt_budget(prompts, list(plan.decoding)))
+        return plan
+
+    def advance(self, sequence: Sequence, count: int) -> None:
+        """That many more tokens have their keys in place. The tree's spare pages go back."""
+        sequence.computed += count
+        self.pool.publish(sequence, sequence.computed - count)
+        self.pool.shrink(sequence, pages_for(len(sequence.tokens) + 1))
+
+    def make_room(self) -> int:
+        """Give each running sequence pages for its tokens, sending the last in line back to wait if need be."""
+        preempted = 0
+        for sequence in self.running:  # the list shrinks from its end meanwhile
+            while sequence.pages and not self.pool.grow(sequence, pages_for(len(sequence.tokens) + 1)):
+                last = self.running[-1]
+                self.remove(last)
+                last.computed = 0
+                self.add(last)
+                preempted += 1
+        return preempted
+
+    def admit(self) -> None:
+        at, now_s = 0, time.monotonic()
+        while at < min(len(self.waiting), LOOK_PAST) and len(self.running) < self.config.max_num_seqs:
+            sequence = self.waiting[at]
+            known, pages = self.known_pages(sequence), pages_for(len(sequence.tokens) + 1)
+            taken = pages - sum(self.pool.holders[page] > 0 for page in known)
+            if taken + len(self.running) > self.pool.free:  # leave each running sequence a page to grow into
+                if now_s > due_s(sequence) + PATIENCE_S:
+                    return
+                at += 1
+                continue
+            if sequence.queued_s is None:
+                sequence.queued_s = now_s - sequence.arrived_s
+            self.share_prefix(sequence, known)
+            self.pool.grow(sequence, pages)
+            insort(self.running, self.waiting.pop(at), key=due_s)
+
+    def known_pages(self, sequence: Sequence) -> list[int]:
+        return [] if sequence.scores_prompt else self.pool.known_pages(sequence)
+
+    def share_prefix(self, sequence: Sequence, pages: list[int]) -> None:
+        if pages:
+            before = sequence.computed
+            self.pool.share(sequence, pages)
+            if not sequence.sampler.drawn:
+                sequence.cached_tokens = min(sequence.cached_tokens + sequence.computed - before, sequence.computed)
+
+    def lend_rows(self, sequence: Sequence) -> int:
+        """Trees use pages that nobody needs this step, so speculation never causes a preemption."""
+        wanted = pages_for(sequence.computed + MAX_TREE_ROWS + 1)
+        self.pool.grow(sequence, min(wanted, len(sequence.pages) + self.pool.free))
+        return min(MAX_TREE_ROWS, len(sequence.pages) * PAGE_TOKENS - sequence.computed - 1)
+
+    def prompt_budget(self, prompts: list[Sequence], decoding: list[Sequence]) -> int:
+        """The most prompt rows that keep the step short enough for the running streams."""
+        if not decoding:
+            return self.step_rows
+        keys, prompt_keys = sum(s.computed for s in decoding), max(s.computed for s in prompts)
+        if self.config.max_token_latency_ms:
+            limit_s = 0.85 * self.config.max_token_latency_ms / 1000  # drafting and sampling take the rest
+        else:
+            limit_s = max(STALL * self.costs.seconds(len(decoding), keys, keys), STALL_FLOOR_S)
+        rows = self.step_rows
+        while rows > LEAST_CHUNK:
+            row_keys = keys + rows * (prompt_keys + rows // 2)
+            if self.costs.seconds(len(decoding) + rows, keys + prompt_keys, row_keys) <= limit_s:
+                break
+            rows = max(rows * 7 // 8, LEAST_CHUNK)
+        return rows
+
+    def cut(self, prompts: list[Sequence], budget: int) -> list[Chunk]:
+        """Half the rows go to the first in line and the rest to the shortest, so a long prompt blocks nobody."""
+        counts = {prompts[0]: min(prompts[0].pending, budget // 2)}
+        budget -= counts[prompts[0]]
+        for sequence in sorted(prompts, key=lambda s: s.pending - counts.get(s, 0)):
+            more = min(sequence.pending - counts.get(sequence, 0), budget)
+            counts[sequence], budget = counts.get(sequence, 0) + more, budget - more
+        return [Chunk(sequence, count) for sequence, count in counts.items() if count]

@@ -1,0 +1,51 @@
+"""A request while the engine holds it."""
+
+import time
+
+from draftwood.spec.outputs import Logprobs, Output
+from draftwood.spec.sampling.grammar import Grammar
+from draftwood.spec.sampling.sampler import Sampler
+from draftwood.spec.scheduling.request import ModelInfo, Request
+
+
+class Sequence:
+    """`computed <= len(tokens) <= max_length`. The tokens from `computed` on have no keys in the cache yet."""
+
+    def __init__(self, request: Request, info: ModelInfo, grammar: Grammar | None = None) -> None:
+        self.request = request
+        self.tokens = request.prompt + request.resumed
+        self.max_length = min(len(request.prompt) + request.max_tokens, info.max_model_len)
+        self.end_tokens = request.stop_tokens if request.ignore_eos else request.stop_tokens | info.eos_tokens
+        # Once a grammar is complete it allows only EOS, so that cannot be ignored.
+        self.end_tokens |= info.eos_tokens if grammar else frozenset()
+        self.sampler = Sampler(request, self.end_tokens, grammar)
+        self.computed = 0
+        self.pages: list[int] = []
+        self.page_keys: list[bytes] = []  # names of the whole pages of `tokens`, as far as they have been needed
+        self.prompt_logprobs: list[Logprobs] = []
+        self.scores_prompt = request.prompt_logprobs is not None and not request.resumed
+        self.cached_tokens = 0
+        self.arrived_s = time.monotonic()
+        self.queued_s: float | None = None
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def decoding(self) -> bool:
+        return self.pending == 1 and len(self.tokens) > len(self.request.prompt)
+
+    @property
+    def wanted(self) -> int:
+        """How many more tokens the answer may have."""
+        return self.max_length - len(self.tokens)
+
+    def new_output(self) -> Output:
+        return Output(self.request.id, cached_tokens=self.cached_tokens, queued_s=self.queued_s or 0.0)
+
+    def append(self, token: int) -> str | None:
+        """Every token of an answer passes through here. Returns why the answer ends with it, if it does."""
+        self.tokens.append(token)
+        self.sampler.advance(token)
+        return "stop" if token in self.end_tokens else "length" if self.wanted <= 0 else None

@@ -1,0 +1,1 @@
+"""Token trees, the drafter protocol, and the controller that sizes the trees."""

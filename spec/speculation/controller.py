@@ -1,0 +1,161 @@
+"""Growing the batch's trees, and deciding how much of them to verify.
+
+Time has a price in tokens: the rate at which the batch has lately been decoding. A draft pass or a row is bought only
+if the tokens expected from it exceed that price, so trees shrink to nothing as the batch fills or the drafts fail.
+"""
+
+import heapq
+import time
+from collections import Counter, defaultdict
+from itertools import groupby
+from operator import attrgetter, itemgetter
+
+from draftwood.spec.speculation.calibration import Calibration
+from draftwood.spec.speculation.costs import StepCosts
+from draftwood.spec.speculation.drafter import Drafter
+from draftwood.spec.speculation.drafter_set import DrafterSet
+from draftwood.spec.speculation.tree import Node, Tree
+
+LEAST_PATH_PROB = 0.02
+LONG_SHOT = 0.5  # a model's offer is ignored if, at its word, it would earn less than this share of its row's price
+PROBE_STEPS = 24  # a drafter that is not worth running still guesses this often, so that its return is noticed
+PROBE_NODES = 4
+LOOKAHEAD = 1.6  # a pass also opens the way to deeper ones
+path_prob, confidence_of = attrgetter("path_prob"), itemgetter(1)
+
+
+def pass_kind(drafter: str, nodes: list[Node]) -> tuple[str, bool, int]:
+    """Passes of one kind take about as long. One at the roots may also have to catch up on kept tokens."""
+    return drafter, bool(nodes and nodes[0].parent), len(nodes).bit_length()
+
+
+class Controller:
+    def __init__(self, drafter_set: DrafterSet, costs: StepCosts, fixed_rows: int | None, width: int) -> None:
+        self.drafter_set, self.costs, self.fixed_rows, self.width = drafter_set, costs, fixed_rows, width
+        self.calibration = Calibration()
+        self.pass_s: defaultdict[tuple[str, bool, int], float] = defaultdict(float)  # by `pass_kind`
+        self.idle_steps: Counter[str] = Counter()
+        # Recent averages for one sequence in one step.
+        self.tokens, self.rows, self.draft_s = 1.0, 1.0, 0.0
+
+    def draft(self, trees: list[Tree], other_rows: int) -> None:
+        """Fill the trees, for a step that also has `other_rows` of prompts."""
+        if not trees or not self.drafter_set.drafters:
+            return
+        start_s = time.perf_counter()
+        price = self.price(trees)
+        row_s = self.row_cost_s(other_rows + len(trees), other_rows + len(trees) * self.rows)
+        floors = {tree: max(price * (row_s + self.costs.row_s(tree.position)), LEAST_PATH_PROB) for tree in trees}
+        candidates = self.grow(trees, price, floors)
+        if self.fixed_rows:
+            chosen = [node for tree in trees for node in candidates[tree]]
+        else:
+            chosen = self.buy(candidates, len(trees) + other_rows, price)
+        for node in chosen:
+            node.tree.verify(node)
+        self.rows += 0.2 * (1 + len(chosen) / len(trees) - self.rows)
+        self.draft_s += 0.2 * ((time.perf_counter() - start_s) / len(trees) - self.draft_s)
+
+    def learn(self, paths: list[list[Node]]) -> None:
+        """Each path starts at a root, and its sequence holds what the target drew along it."""
+        for path in paths:
+            tree = path[0].tree
+            for node, drawn in zip(path, tree.sequence.tokens[tree.position + 1 :], strict=False):
+                self.calibration.learn(node, drawn)
+        if paths:
+            self.tokens += min(0.05 * len(paths), 0.3) * (sum(map(len, paths)) / len(paths) - self.tokens)
+
+    def most_nodes(self, tree: Tree) -> int:
+        return min(tree.room, self.fixed_rows or tree.room) - 1
+
+    def row_cost_s(self, base: int, usual: float) -> float:
+        """What a row costs among those that are usually bought. The slope above them would rule out free rows.
+
+        Rows do not get cheaper as a batch fills, so a gentle slope after a steep one is only noise in the timings.
+        """
+        top_s = self.costs.seconds(usual + 1)
+        lows = max(base, usual / 2), max(1, usual / 4)
+        return max((top_s - self.costs.seconds(low)) / (usual + 1 - low) for low in lows)
+
+    def price(self, trees: list[Tree]) -> float:
+        """Tokens per second, if this batch did as well as recent ones. Plain decoding sets the least."""
+        count, keys = len(trees), sum(tree.position for tree in trees)
+        drafted_s = self.costs.seconds(count * self.rows, keys, keys * self.rows) + count * self.draft_s
+        return count * max(self.tokens / drafted_s, 1 / self.costs.seconds(count, keys, keys))
+
+    def grow(self, trees: list[Tree], price: float, floors: dict[Tree, float]) -> dict[Tree, list[Node]]:
+        """Expand the likeliest nodes a depth at a time. Returns every node that might be worth a row."""
+        candidates: dict[Tree, list[Node]] = {tree: [] for tree in trees}
+        frontier = [tree.root for tree in trees if self.most_nodes(tree) > 0 and tree.max_depth > 0]
+        while frontier:
+            self.drafter_set.each(self.ask, frontier, price, floors)
+            parents, frontier = [node for node in frontier if node.children], []
+            for tree, siblings in groupby(parents, attrgetter("tree")):
+                born: list[Node] = []
+                for parent in siblings:
+                    self.calibration.rate(parent)
+                    born += parent.children.values()
+                born.sort(key=path_prob, reverse=True)
+                least = 0.0 if self.fixed_rows else floors[tree] / 2
+                born = [node for node in born[: 1 if self.width == 1 else None] if node.path_prob > least]
+                kept = candidates[tree] = heapq.nlargest(self.most_nodes(tree), candidates[tree] + born, path_prob)
+                least = kept[-1].path_prob if len(kept) == self.most_nodes(tree) else 0.0
+                least = least if self.fixed_rows else max(least, floors[tree])
+                frontier += [node for node in born[: self.width] if node.path_prob > least and tree.goes_on_after(node)]
+        return candidates
+
+    def ask(self, drafter: Drafter, frontier: list[Node], price: float, floors: dict[Tree, float]) -> None:
+        nodes = list(filter(drafter.can_expand, frontier))
+        if nodes and drafter.costly and not self.fixed_rows:
+            nodes = self.worth_a_pass(drafter.name, nodes, price, floors)
+        if not nodes:
+            return
+        start_s, name = time.perf_counter(), drafter.name
+        for node, proposals in zip(nodes, drafter.expand(nodes), strict=True):
+            node.asked.append(name)
+            least = 0.0
+            if drafter.costly and not self.fixed_rows:  # the best offer stands, in case the drafter is too modest
+                least = min(
+                    LONG_SHOT * floors[node.tree] / node.path_prob, max(map(confidence_of, proposals), default=0.0)
+                )
+            for token, confidence in proposals:
+                if confidence >= least or token in node.children:
+                    node.child(token).proposals[name] = confidence
+        if drafter.costly:
+            key, took_s = pass_kind(name, nodes), time.perf_counter() - start_s
+            known_s = self.pass_s[key]
+            self.pass_s[key] = known_s + 0.2 * (min(took_s, 2 * known_s) - known_s) if known_s else took_s / 2
+
+    def worth_a_pass(self, name: str, nodes: list[Node], price: float, floors: dict[Tree, float]) -> list[Node]:
+        hit_rate, gains = self.calibration.hit_rates[name], {}
+        for node in nodes:
+            covered = max((max(child.proposals.values()) for child in node.children.values()), default=0.0)
+            if (gain := node.path_prob * 0.8 * hit_rate * (1 - covered**2) - floors[node.tree]) > 0:
+                gains[node] = gain
+        key = pass_kind(name, list(gains))
+        if LOOKAHEAD * sum(gains.values()) > price * self.pass_s[key]:
+            self.idle_steps[name] = 0
+            return list(gains)
+        self.pass_s[key] *= 0.995  # one slow pass must not rule out its size for ever
+        if nodes[0].depth == 0:
+            self.idle_steps[name] += 1
+            if self.idle_steps[name] % PROBE_STEPS == 0:
+                return nodes[:PROBE_NODES]
+        return []
+
+    def buy(self, candidates: dict[Tree, list[Node]], base_rows: int, price: float) -> list[Node]:
+        """The best nodes of the whole batch, at the best budget. Cost rises in stairs, so every budget is compared."""
+        worth = {
+            node: node.path_prob - price * self.costs.row_s(tree.position)
+            for tree, nodes in candidates.items()
+            for node in nodes
+        }
+        if not worth:
+            return []
+        ranked = sorted(worth, key=worth.__getitem__, reverse=True)
+        gain, best, budget = 0.0, -price * self.costs.seconds(base_rows), 0
+        for count, node in enumerate(ranked, 1):
+            gain += worth[node]
+            if (profit := gain - price * self.costs.seconds(base_rows + count)) > best:
+                best, budget = profit, count
+        return ranked[:budget]

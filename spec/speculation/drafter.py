@@ -1,0 +1,41 @@
+"""How drafters, and anything else that follows the target's work, plug into the engine."""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from draftwood.spec.scheduling.sequence import Sequence
+from draftwood.spec.speculation.tree import Node
+
+
+class Commit(NamedTuple):
+    """Tokens of one sequence that the target has just computed for good: a prompt chunk, or a kept path."""
+
+    sequence: Sequence  # its `tokens` already hold what this step drew
+    start: int  # the first token's position
+    rows: list[int]  # each token's row in the step's hidden states
+
+
+class Observer(Protocol):
+    name: str
+    aux_layers: tuple[int, ...]  # the layers whose inputs it needs
+
+    def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
+        """Called after every step. `states[tap]` is [rows, hidden]."""
+
+    def release(self, sequence: Sequence) -> None:
+        """The sequence has finished, or is about to lose its pages. It may come back, from any earlier position."""
+
+
+class Proposal(NamedTuple):
+    token: int
+    confidence: float  # the drafter's own guess at the chance, from 0 to 1; the controller calibrates it
+
+
+class Drafter(Observer, Protocol):
+    costly: bool  # whether a call to `expand` runs a model
+
+    def can_expand(self, node: Node) -> bool: ...
+
+    def expand(self, nodes: list[Node]) -> list[list[Proposal]]:
+        """Guess the token after each node. All have one depth, and the nodes of one tree are neighbours."""

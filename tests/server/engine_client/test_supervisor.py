@@ -1,0 +1,61 @@
+import asyncio
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from draftwood.server.engine_client.supervisor import Supervisor
+from draftwood.spec.config import EngineConfig
+from draftwood.spec.scheduling.request import Request, SamplingParams
+from tests.server.scripted import EOS, ScriptedEngine
+
+SCRIPT = list(range(100, 300))
+
+
+@pytest.fixture(autouse=True)
+def importable_tests(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))
+
+
+def supervise(names):
+    """Each request's tokens and ending. Its name is its fault, if it has one."""
+    tokens, endings = {name: [] for name in names}, {}
+
+    async def main():
+        supervisor, done = Supervisor(partial(ScriptedEngine, EngineConfig())), asyncio.Event()
+
+        def deliver(name, news):
+            if isinstance(news, Exception):
+                endings[name] = news.code
+            else:
+                tokens[name] += news.tokens
+                if name == "leaver" and len(tokens[name]) >= 10:
+                    supervisor.abort(name)
+                    endings[name] = "left"
+                elif news.finish:
+                    endings[name] = news.finish
+            if len(endings) == len(names):
+                done.set()
+
+        for name in names:
+            options = {"prediction": SCRIPT, "cache_salt": name.split("-")[0], "sampling": SamplingParams(top_k=2)}
+            supervisor.submit(Request(id=name, prompt=[1], max_tokens=999, **options), partial(deliver, name))
+        running = asyncio.create_task(supervisor.run(lambda info: None, lambda stats: None))
+        await asyncio.wait_for(done.wait(), 300)
+        running.cancel()
+
+    asyncio.run(main())
+    return tokens, endings
+
+
+def test_suspects_are_tried_alone_and_only_the_guilty_fail():
+    names = ["poison-1", "a", "leaver", "poison-2", "b", "poison-3"]  # one leaves while it is being tried
+    tokens, endings = supervise(names)
+    crashed = {name: "engine_crashed" for name in names if "poison" in name}
+    assert endings == {"a": "stop", "b": "stop", "leaver": "left", **crashed}
+    assert tokens["a"] == tokens["b"] == [*SCRIPT, EOS]
+
+
+def test_an_engine_that_hangs_is_replaced(monkeypatch):
+    monkeypatch.setattr("draftwood.server.engine_client.supervisor.WATCH_S", 0.03)
+    assert supervise(["hang"]) == ({"hang": [*SCRIPT, EOS]}, {"hang": "stop"})

@@ -1,0 +1,76 @@
+import pytest
+
+from draftwood.server.telemetry.dashboard import Monitor
+from draftwood.server.telemetry.dashboard.monitor import KEPT_WINDOWS, WINDOW_S
+from tests.server.telemetry.dashboard.samples import INFO, STEP
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+@pytest.fixture
+def watched():
+    monitor = Monitor("tiny", clock=(clock := Clock()))
+    monitor.start(INFO)
+    return monitor, clock
+
+
+def test_a_window_gives_the_figures_worked_out_by_hand(watched):
+    monitor, clock = watched
+    for _ in range(5):
+        monitor.on_step(STEP)
+    for milliseconds in range(1, 101):
+        monitor.on_request(milliseconds / 1000, None, 0.0)
+    monitor.on_request(0.0, 0.02, 0.0)
+    clock.now = WINDOW_S
+    curves = monitor.curves()
+    expected = {
+        "throughput/output_tokens_per_s": 10,
+        "throughput/prompt_tokens_per_s": 15,
+        "speculation/tokens_per_step": 2,
+        "speculation/tree_rows": 4,
+        "speculation/speedup": 1.5,
+        "acceptance_by_depth/01": 50,
+        "acceptance_by_depth/02": 50,
+        "acceptance_by_depth/03": 0,
+        "acceptance_by_source/head": 25,
+        "acceptance_by_source/lookup": 50,
+        "queue/running": 2,
+        "queue/waiting": 3,
+        "kv/used_percent": 25,
+        "stage_ms/draft": 2,
+        "stage_ms/forward": 8,
+        "first_token_ms/p50": 50,
+        "first_token_ms/p99": 99,
+        "per_token_ms/p50": 20,
+        "per_token_ms/p99": 20,
+        "queued_ms/p50": 0,
+        "queued_ms/p99": 0,
+    }
+    assert curves["points"] == [pytest.approx(expected)]
+    assert curves["recent"] == pytest.approx(expected)
+    assert set(expected) <= {curve for chart in curves["charts"] for curve in chart["curves"]}
+
+
+def test_an_idle_window_has_no_throughput_and_no_opinion_on_acceptance(watched):
+    monitor, clock = watched
+    monitor.on_step(STEP)
+    clock.now = 2 * WINDOW_S
+    curves = monitor.curves()
+    _, idle = curves["points"]
+    assert idle["throughput/output_tokens_per_s"] == idle["queue/running"] == 0
+    assert not [name for name in idle if name.startswith(("speculation", "acceptance"))]
+    assert curves["recent"]["throughput/output_tokens_per_s"] == STEP.tokens / clock.now
+
+
+def test_old_windows_are_forgotten(watched):
+    monitor, clock = watched
+    monitor.on_step(STEP)
+    clock.now = 1e9
+    points = monitor.curves()["points"]
+    assert len(points) == KEPT_WINDOWS
+    assert not any(point["throughput/output_tokens_per_s"] for point in points)

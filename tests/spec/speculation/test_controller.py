@@ -1,0 +1,114 @@
+"""The controller against a made-up machine and target, so that nothing here depends on a clock."""
+
+import random
+from statistics import mean
+
+import pytest
+
+from draftwood.spec.scheduling.request import ModelInfo, Request
+from draftwood.spec.scheduling.sequence import Sequence
+from draftwood.spec.speculation.controller import Controller
+from draftwood.spec.speculation.costs import StepCosts
+from draftwood.spec.speculation.drafter import Proposal
+from draftwood.spec.speculation.drafter_set import DrafterSet
+from draftwood.spec.speculation.tree import Tree
+from tests.drafters import Scripted
+
+FREE_TO_16 = {1: 1.0, 16: 1.05, 32: 2.0, 64: 4.0}
+FREE_TO_4 = {1: 1.0, 4: 1.05, 8: 2.1, 64: 16.0}
+INFO = ModelInfo(
+    vocab_size=9, max_model_len=10**6, eos_tokens=frozenset(), sampling_defaults={},
+    kv_pages=0, page_tokens=16, backend="", draft="",
+)  # fmt: skip
+
+
+class Boaster(Scripted):
+    """Always sure of token 0, whatever the target does."""
+
+    name, costly, calls = "boaster", True, 0
+
+    def expand(self, nodes):
+        self.calls += 1
+        return [[Proposal(0, 0.9), Proposal(1, 0.05)] for _ in nodes]
+
+
+def make_controller(curve):
+    return Controller(DrafterSet([Boaster()]), StepCosts(curve), None, 4)
+
+
+def simulate(controller, chances, steps=150):
+    """Each sequence's target draws token 0 with its own chance. Returns the last 50 steps' trees."""
+    rng, history = random.Random(0), []
+    sequences = [Sequence(Request(id="", prompt=[0], max_tokens=10**6), INFO) for _ in chances]
+    for _ in range(steps):
+        trees, paths = [Tree(sequence, 64, 63) for sequence in sequences], []
+        controller.draft(trees, 0)
+        for tree, chance in zip(trees, chances, strict=True):
+            path, node = [], tree.root
+            while node and node.row >= 0:
+                path.append(node)
+                tree.sequence.append(0 if rng.random() < chance else 5)
+                node = node.children.get(tree.sequence.tokens[-1])
+            paths.append(path)
+        controller.learn(paths)
+        history.append(trees)
+    return history[-50:]
+
+
+def rows(history):
+    return mean(sum(len(tree.nodes) for tree in trees) for trees in history)
+
+
+def test_a_tree_fills_the_rows_that_are_free_on_this_machine():
+    assert 14 <= rows(simulate(make_controller(FREE_TO_16), [0.9])) <= 16
+    assert rows(simulate(make_controller(FREE_TO_4), [0.85])) == 4
+
+
+def test_a_full_batch_gets_no_trees_and_a_quiet_one_gets_them_back():
+    controller = make_controller(FREE_TO_16)
+    assert rows(simulate(controller, [0.8] * 48)) == 48
+    assert rows(simulate(controller, [0.8])) > 8
+
+
+def test_one_lucky_timing_does_not_make_a_full_batch_draft():
+    controller = make_controller({1: 1.0, 4: 1.05, 8: 2.1, 32: 8.4, 64: 12.0})
+    [drafter] = controller.drafter_set.drafters
+    simulate(controller, [0.8] * 32, 240)
+    assert drafter.calls <= 12
+
+
+def test_a_useless_drafter_is_only_probed_until_it_recovers():
+    controller = make_controller(FREE_TO_16)
+    [drafter] = controller.drafter_set.drafters
+    simulate(controller, [0.0])
+    drafter.calls = 0
+    assert rows(simulate(controller, [0.0], 240)) < 1.1
+    assert 0 < drafter.calls <= 12
+    assert rows(simulate(controller, [0.9], 400)) > 8
+
+
+class Mumbler(Boaster):
+    def expand(self, nodes):
+        return [[Proposal(1, 0.0001), Proposal(0, 0.001)] for _ in nodes]
+
+
+def test_long_shots_are_ignored_but_a_modest_drafter_is_found_out():
+    history = simulate(Controller(DrafterSet([Mumbler()]), StepCosts(FREE_TO_16), None, 4), [0.9], 400)
+    assert rows(history) > 8
+    assert all(list(trees[0].root.children) == [0] for trees in history)
+
+
+@pytest.mark.parametrize("chance", [0.4, 0.7, 0.95])
+def test_chances_follow_the_target_and_not_the_drafters_word(chance):
+    history = simulate(make_controller(FREE_TO_16), [chance] * 2, 500)
+    assert history[-1][0].root.children[0].chance == pytest.approx(chance, abs=0.07)
+
+
+def test_costs_follow_a_slower_machine_and_shrug_off_one_stall():
+    costs = StepCosts(FREE_TO_16)
+    costs.observe(16, 0, 0, 500.0)
+    assert costs.seconds(16) < 1.2
+    for _ in range(100):
+        costs.observe(16, 0, 0, 2.1)
+        costs.observe(1, 0, 0, 2.0)
+    assert (costs.seconds(1), costs.seconds(16)) == pytest.approx((2.0, 2.1), rel=0.03)

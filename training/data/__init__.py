@@ -1,0 +1,1 @@
+"""From users' prompt files to training batches."""

@@ -1,0 +1,87 @@
+"""The numbered list of what the target answers. It is the same in every process, and after a restart."""
+
+import hashlib
+import json
+import random
+from collections.abc import Sequence
+
+from draftwood.spec.errors import UserError
+from draftwood.spec.scheduling.request import Request, SamplingParams
+from draftwood.spec.text.tokenizer import Tokenizer
+from draftwood.training.data.prompts import Conversation
+from draftwood.training.recipe import Recipe
+
+# Left to itself, a model asks the same few things. An opening word or two spreads its questions out.
+OPENINGS = (
+    "|What|What is|Why|How do I|How many|Who|When|Where|Which|Can you|Please|I need|I am|My|Explain|Describe|List|"
+    "Compare|Write a|Write a story|Write an email|Write a function|Write a Python|Create|Give me|Suggest|Tell me|"
+    "Summarize the following|Translate|Rewrite|Solve|Calculate|If|A|Given|Imagine|Pretend|Here is|In"
+)
+OWN_PROMPT_TOKENS = 96
+SLOT = "\ue000"  # marks where the user's text goes in a rendered template
+
+
+class Jobs:
+    """The given prompts, shuffled and without repeats, then any that the target writes. The first few are held out."""
+
+    def __init__(self, given: Sequence[Conversation], tokenizer: Tokenizer, recipe: Recipe, use_answers: bool) -> None:
+        self.tokenizer, self.recipe, self.use_answers = tokenizer, recipe, use_answers
+        keys = {json.dumps([c.messages, c.prompt_tokens]): c for c in given}
+        self.given = random.Random(recipe.seed).sample(list(keys.values()), len(keys))
+        self.endless = recipe.write_prompts or not given
+        if not self.endless and len(self.given) < 2:
+            raise UserError("distilling needs at least two different prompts, since one is held out")
+        if use_answers and not any(c.answer or c.answer_tokens for c in given):
+            raise UserError("--use-answers needs prompts that come with answers, and these have none")
+        self.held_out = recipe.held_out_prompts
+        if not self.endless:
+            self.held_out = max(1, min(self.held_out, len(self.given) // 10))
+        digest = hashlib.sha256()
+        for key, conversation in keys.items():
+            digest.update(json.dumps([key, use_answers and [conversation.answer, conversation.answer_tokens]]).encode())
+        self.digest = digest.hexdigest()[:16]
+
+    def ask(self, job: int) -> Request:
+        """Have the target write a prompt, by carrying on in the user's turn."""
+        frame = self.tokenizer.render_chat([{"role": "user", "content": SLOT}]) if self.tokenizer.chat_template else ""
+        text = frame.partition(SLOT)[0] + self._opening(job)
+        prompt = self.tokenizer.encode(text or "\n", add_special_tokens=not frame)
+        sampling = SamplingParams(temperature=1.0, min_p=0.02, seed=self._seed(job))
+        return Request(id=f"ask-{job}", prompt=prompt, max_tokens=OWN_PROMPT_TOKENS, min_tokens=3, sampling=sampling)
+
+    def written(self, job: int, tokens: list[int]) -> Conversation:
+        """The prompt that came of `ask`."""
+        text = self._opening(job) + self.tokenizer.decode(tokens)
+        return Conversation([{"role": "user", "content": text.strip() or "Hello"}])
+
+    def answer(self, job: int, conversation: Conversation, positions: int) -> tuple[Request, int]:
+        """The request that gives a prompt's answer with its labels, and the position where that answer starts."""
+        recipe, prompt = self.recipe, conversation.encode(self.tokenizer)
+        answer = conversation.answer_tokens or self.tokenizer.encode(
+            conversation.answer or "", add_special_tokens=False
+        )
+        answer = answer[: positions // 2] if self.use_answers else []
+        answer_room = len(answer) or min(recipe.max_answer_tokens, positions // 2)
+        if (excess := len(prompt) + answer_room + 1 - positions) > 0:  # both ends of a template matter
+            half = (len(prompt) - excess) // 2
+            prompt = prompt[:half] + prompt[half + excess :]
+        name = f"answer-{job}"  # also the salt: a shared prefix is not computed, so it would have no features
+        if answer:
+            scoring = Request(id=name, prompt=prompt + answer, max_tokens=0, prompt_logprobs=recipe.label_tokens)
+            return scoring, len(prompt)
+        temperature = 0.0 if job < self.held_out else recipe.temperatures[job % len(recipe.temperatures)]
+        sampling = SamplingParams(temperature=temperature, min_p=0.02, seed=self._seed(job))
+        return Request(
+            id=name,
+            prompt=prompt,
+            max_tokens=answer_room,
+            sampling=sampling,
+            logprobs=recipe.label_tokens,
+            cache_salt=name,
+        ), len(prompt)
+
+    def _seed(self, job: int) -> int:
+        return (self.recipe.seed << 32 | job) % 2**63
+
+    def _opening(self, job: int) -> str:
+        return random.Random(self._seed(job)).choice(OPENINGS.split("|"))
