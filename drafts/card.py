@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from draftwood.spec.errors import UserError
+from draftwood.spec.files import check_version, read_json
 
 FORMAT_VERSION = 1
 CARD_FILE = "card.json"
@@ -24,24 +24,6 @@ def fingerprint(embedding: Tensor) -> str:
     """
     rows = embedding[:: max(1, len(embedding) // 1024)]
     return hashlib.sha256(np.packbits(rows.float().signbit().cpu().numpy()).tobytes()).hexdigest()[:16]
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise UserError(f"{path} must hold a JSON object")
-    return value
-
-
-def check_version(record: dict[str, Any], newest: int, path: Path) -> None:
-    version = record.get("format_version")
-    if not isinstance(version, int):
-        raise UserError(f"{path} has no format_version")
-    if version > newest:
-        raise UserError(f"{path} has format version {version}, and this draftwood reads up to {newest}: upgrade it")
 
 
 def read_card(folder: Path) -> DraftCard:

@@ -2,14 +2,13 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, overload
 
 import msgspec
 
-from draftwood.server.engine_client.worker import load_engine
 from draftwood.server.protocol.bodies import GenerateBody
 from draftwood.server.protocol.choice import Choice
 from draftwood.server.protocol.generate import plain_choice
@@ -22,6 +21,7 @@ from draftwood.verify_kernels.errors import UnsupportedError
 
 Prompt = str | list[int]
 Chat = Sequence[Mapping[str, Any]]
+Propose = Callable[[list[int]], Mapping[int, float]]
 NOT_OPTIONS = frozenset({"model", "prompt", "messages", "stream", "trace", "timeout"})
 
 
@@ -29,7 +29,7 @@ NOT_OPTIONS = frozenset({"model", "prompt", "messages", "stream", "trace", "time
 class Completion:
     text: str
     token_ids: list[int]  # an EOS is included
-    sources: list[str]  # who proposed each token: target, head, model, lookup or prediction
+    sources: list[str]  # who proposed each token: target, head, model, lookup, prediction, or one of `drafters`
     finish_reason: str  # stop or length
     prompt_tokens: int
 
@@ -38,15 +38,29 @@ class LLM:
     """A loaded model. Calls from several threads, and streams that are open at once, share one batch."""
 
     def __init__(
-        self, model: str | os.PathLike[str] = DEFAULT_MODEL, *, chat_template: str | None = None, **settings: Any
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        *,
+        chat_template: str | None = None,
+        drafters: Mapping[str, Propose] | None = None,
+        **settings: Any,
     ) -> None:
-        """`settings` are the engine flags of `draftwood serve`, such as `draft` and `quantize`."""
+        """`settings` are the engine flags of `draftwood serve`, such as `draft` and `quantize`.
+
+        Each of `drafters` maps the tokens so far to the chance of each token that it expects next.
+        """
         config = engine_config({"model": model, **settings})
         tokenizer = Tokenizer.load(config.model, chat_template)
+        # These take seconds to import, so a wrong name is reported first.
+        from draftwood.drafts.custom import add_drafters
+        from draftwood.drafts.loader import build_engine
+
         try:
-            self._engine = load_engine(config)
+            self._engine = build_engine(config)
         except UnsupportedError as error:
             raise UserError(str(error)) from None
+        add_drafters(self._engine, drafters or {})
+        self._engine.grammars.prepare()
         self._processor = InputProcessor(tokenizer, self._engine.info)
         self._running: dict[str, Choice] = {}
         self._errors: dict[Choice, str] = {}

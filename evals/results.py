@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from draftwood.spec.errors import UserError
+from draftwood.spec.files import check_version, read_json
 
 FORMAT_VERSION = 1
 
@@ -25,12 +26,9 @@ def save_result(path: Path, kind: str, result: Record) -> None:
 
 
 def load_result(path: Path, kind: str) -> Record:
-    try:
-        result = json.loads(path.read_bytes())  # bytes, so that json finds the encoding and any byte-order mark
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not JSON: {error}") from None
-    if not isinstance(result, dict) or result.get("kind") != kind or not isinstance(result.get("format_version"), int):
-        raise UserError(f"{path} is not a draftwood {kind} result; write one with --json")
-    if result["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{path} has format version {result['format_version']}; upgrade draftwood to read it")
+    expected = f"a draftwood {kind} result; write one with --json"
+    result = read_json(path, expected)
+    if result.get("kind") != kind or not isinstance(result.get("format_version"), int):
+        raise UserError(f"{path} is not {expected}")
+    check_version(result, FORMAT_VERSION, path)
     return result

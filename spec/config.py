@@ -18,6 +18,9 @@ POSITIVE = ("threads", "kv_cache_gb", "max_model_len", "max_num_seqs", "max_step
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     model: str = DEFAULT_MODEL  # a hub name or a folder, of a checkpoint or a peft adapter
+    revision: str | None = None  # the model's branch, tag or commit on the hub
+    tokenizer: str | None = None  # a hub name or a folder, in place of the model's own tokenizer
+    base_model: str | None = None  # what an adapter is merged into, in place of the model that it names
     draft: str = "auto"  # auto, off, lookup, or the name or folder of a draft
     quantize: str = "none"
     device: str = "auto"  # auto, cpu, cuda or cuda:N
@@ -27,6 +30,7 @@ class EngineConfig:
     threads: int | None = None  # None is the cores that this process may really use
     tensor_parallel_size: int = 1  # processes that share each layer; threads and kv_cache_gb are then for each
     kv_cache_gb: float | None = None
+    gpu_memory_utilization: float | None = None  # the share of a GPU's memory that the engine may take in all
     kv_cache_dtype: str = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 64
@@ -43,5 +47,7 @@ class EngineConfig:
         for name in (*POSITIVE, "tree_rows", "tree_width", "tensor_parallel_size"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise UserError(f"{name} must be above 0, not {value}")
+        if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
+            raise UserError(f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}")
         if (self.tree_rows or 0) > 64:
             raise UserError(f"tree_rows must be at most 64, not {self.tree_rows}")

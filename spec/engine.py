@@ -60,6 +60,7 @@ class Engine:
         watch.lap("commit")
         stats.running, stats.waiting = len(self.scheduler.running), len(self.scheduler.waiting)
         stats.used_pages, stats.preempted = self.pool.size - self.pool.free, plan.preempted
+        stats.dropped, self.runner.drafter_set.dropped = self.runner.drafter_set.dropped, []
         return Step([result.output for result in results if result.output], stats)
 
     def run(self, requests: Iterable[Request]) -> Iterator[Output]:

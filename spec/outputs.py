@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 TARGET = "target"  # the source of a token that no drafter had put in the tree
+SOURCES = (TARGET, "head", "model", "lookup", "prediction")  # the built-in ones
 
 
 class Logprobs(NamedTuple):
@@ -27,7 +28,7 @@ class Output:
 
     request_id: str
     tokens: list[int] = field(default_factory=list)  # an EOS or stop token is included, and is the last
-    sources: list[str] = field(default_factory=list)  # for each token: target, head, model, lookup or prediction
+    sources: list[str] = field(default_factory=list)  # for each token: who proposed it
     logprobs: list[Logprobs] = field(default_factory=list)  # for each token, if asked for
     prompt_logprobs: list[Logprobs] | None = None  # for prompt[1:], whole, in the request's first output
     finish: str | None = None  # stop, length or error
@@ -64,7 +65,8 @@ class StepStats:
     drafted: list[tuple[str, int]] = field(default_factory=list)  # (source, depth from 1) of each verified node
     accepted: list[tuple[str, int]] = field(default_factory=list)  # the same for each kept node
     stage_s: dict[str, float] = field(default_factory=dict)  # plan, draft, forward, accept, commit
-    plain_s: float = 0.0  # the estimated time for the same tokens and prompt rows with no drafts
+    plain_s: float = 0.0  # the estimated time for the same work with no drafts, to set against the sum of `stage_s`
+    dropped: list[str] = field(default_factory=list)  # the names of drafters that failed since the last step
 
 
 @dataclass

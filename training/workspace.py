@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from draftwood.drafts.card import CARD_FILE, check_version, read_json
+from draftwood.drafts.card import CARD_FILE
 from draftwood.spec.errors import UserError
+from draftwood.spec.files import check_version, read_json
 from draftwood.training.atomic import replacing
 
 FORMAT_VERSION = 1

@@ -4,11 +4,12 @@ import hashlib
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from draftwood.drafts.card import CARD_FILE, EMBEDDING, fingerprint, read_card, read_json, write_card
+from draftwood.drafts.card import CARD_FILE, EMBEDDING, fingerprint, read_card, write_card
 from draftwood.drafts.eagle3.config import Eagle3Checkpoint, Eagle3Config
 from draftwood.drafts.eagle3.exchange import is_published, read_published
 from draftwood.drafts.weights_file import read_int8, read_tensors, write_int8
 from draftwood.spec.errors import UserError
+from draftwood.spec.files import read_json
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.hub import find
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftwood.drafts.card import read_card, read_json, write_card
+from draftwood.drafts.card import read_card, write_card
 from draftwood.drafts.eagle3.config import Eagle3Checkpoint, Eagle3Config, default_aux_layers
 from draftwood.drafts.weights_file import read_tensors, write_tensors
 from draftwood.spec.errors import UserError
+from draftwood.spec.files import read_json
 
 AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
 REFUSED = ("norm_before_fc", "fc_norm", "attention_bias", "mlp_bias", "quantization_config", "parallel_drafting")

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Generic, NamedTuple, TypeVar
 
-from draftwood.server.engine_client.wire import Unpacker, pack
+from draftwood.spec.channel import Unpacker, pack
 from draftwood.spec.errors import UserError
 from draftwood.spec.outputs import Output, StepStats
 from draftwood.spec.scheduling.request import ModelInfo

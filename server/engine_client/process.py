@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, cast
 
-from draftwood.server.engine_client.wire import Unpacker, pack
+from draftwood.spec.channel import Unpacker, pack
 
 EXIT_WAIT_S = 1.0
 

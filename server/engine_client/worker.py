@@ -6,9 +6,10 @@ import signal
 import socket
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from draftwood.server.engine_client.wire import Abort, Refusal, Unpacker, pack
+from draftwood.server.engine_client.wire import Abort, Refusal
+from draftwood.spec.channel import Channel
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import RequestError, UserError
 from draftwood.verify_kernels.cpu.machine import return_freed_memory
@@ -16,23 +17,6 @@ from draftwood.verify_kernels.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from draftwood.spec.engine import Engine
-
-
-class Channel:
-    def __init__(self, link: socket.socket) -> None:
-        self._link, self._unpacker, self._buffer = link, Unpacker(), memoryview(bytearray(1 << 16))
-
-    def send(self, message: object) -> None:
-        self._link.sendall(pack(message))
-
-    def receive(self, wait: bool) -> list[Any]:
-        """Every message that has arrived, and with `wait` at least one."""
-        messages: list[Any] = []
-        with suppress(BlockingIOError):
-            while size := self._link.recv_into(self._buffer, 0, 0 if wait and not messages else socket.MSG_DONTWAIT):
-                messages += self._unpacker.feed(self._buffer[:size])
-            raise EOFError
-        return messages
 
 
 def load_engine(config: EngineConfig) -> "Engine":
@@ -45,7 +29,7 @@ def load_engine(config: EngineConfig) -> "Engine":
 
 
 def work(channel: Channel) -> None:
-    [build] = channel.receive(wait=True)
+    build = channel.receive()
     try:
         engine = build()
     except (UserError, UnsupportedError, OSError) as error:
@@ -56,7 +40,7 @@ def work(channel: Channel) -> None:
     gc.freeze()  # or each full collection would walk torch and transformers, and stall every stream
     channel.send(engine.info)
     while True:
-        for message in channel.receive(wait=engine.idle):
+        for message in channel.drain(wait=engine.idle):
             if isinstance(message, Abort):
                 engine.abort(message.request_id)
                 continue

@@ -1,6 +1,5 @@
 """The shape of a supported model, read from its configuration."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 
 from draftwood.spec.errors import UserError
+from draftwood.spec.files import read_json
 from draftwood.spec.models.rope import Rope
 
 FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
@@ -38,7 +38,9 @@ class Architecture:
     def read(cls, folder: Path, name: str) -> "Architecture":
         from transformers import AutoConfig
 
-        refuse_unsupported(read_json(folder / "config.json", name), name)
+        if not (folder / "config.json").is_file():
+            raise UserError(f"{name} is not a model: it has no config.json")
+        refuse_unsupported(read_json(folder / "config.json"), name)
         try:
             config = AutoConfig.from_pretrained(folder)
         except Exception as error:  # transformers' validators raise several kinds
@@ -61,18 +63,6 @@ class Architecture:
             tied=config.tie_word_embeddings,
             dtype=config.dtype if config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
         )
-
-
-def read_json(file: Path, name: str) -> dict[str, Any]:
-    try:
-        settings = json.loads(file.read_bytes())
-    except FileNotFoundError:
-        raise UserError(f"{name} is not a model: it has no {file.name}") from None
-    except ValueError as error:
-        raise UserError(f"the {file.name} of {name} is not valid JSON: {error}") from None
-    if not isinstance(settings, dict):
-        raise UserError(f"the {file.name} of {name} is not a JSON object")
-    return settings
 
 
 def refuse_unsupported(config: dict[str, Any], name: str) -> None:

@@ -9,7 +9,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from draftwood.spec.errors import UserError
-from draftwood.spec.models.architecture import Architecture, read_json
+from draftwood.spec.files import read_json
+from draftwood.spec.models.architecture import Architecture
 from draftwood.spec.models.hub import find
 
 ADAPTER = "adapter_config.json"
@@ -33,9 +34,9 @@ class Checkpoint:
         if (folder / ADAPTER).exists():
             return cls.open_adapter(name, find(name))
         architecture = Architecture.read(folder, name)  # refuses a model before its weights are downloaded
-        generation = {"eos_token_id": read_json(folder / "config.json", name).get("eos_token_id")}
+        generation = {"eos_token_id": read_json(folder / "config.json").get("eos_token_id")}
         if (file := folder / "generation_config.json").exists():
-            generation |= {key: value for key, value in read_json(file, name).items() if value is not None}
+            generation |= {key: value for key, value in read_json(file).items() if value is not None}
         return cls(name, folder, folder, architecture, generation, list_tensors(find(name), name))
 
     @classmethod
@@ -43,7 +44,7 @@ class Checkpoint:
         from peft import PeftModel
         from transformers import AutoModelForCausalLM
 
-        if not (base_name := read_json(folder / ADAPTER, name).get("base_model_name_or_path")):
+        if not (base_name := read_json(folder / ADAPTER).get("base_model_name_or_path")):
             raise UserError(f"the adapter {name} does not name a base model")
         base = cls.open(base_name)
         try:
@@ -97,7 +98,7 @@ class Checkpoint:
 
 def list_tensors(folder: Path, name: str) -> dict[str, Path]:
     if (index := folder / "model.safetensors.index.json").exists():
-        files = sorted({folder / file for file in read_json(index, name).get("weight_map", {}).values()})
+        files = sorted({folder / file for file in read_json(index).get("weight_map", {}).values()})
     else:
         files = sorted(folder.glob("model*.safetensors"))
     if not files:

@@ -11,11 +11,12 @@ from contextlib import suppress
 import torch
 import torch.distributed as dist
 
+from draftwood.spec.channel import Channel
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.spec.parallel.kv_transfer import PageData
 from draftwood.spec.parallel.page_data import read_pages, write_pages
-from draftwood.spec.parallel.ranks import Line, join_group
+from draftwood.spec.parallel.ranks import join_group
 from draftwood.spec.parallel.shard import Shard, ShardModel
 from draftwood.verify_kernels.backends import load_kernels
 from draftwood.verify_kernels.batch import Batch, Rows
@@ -24,9 +25,9 @@ from draftwood.verify_kernels.errors import UnsupportedError
 
 class Follower:
     def __init__(
-        self, line: Line, folder: str, shard: Shard, config: EngineConfig, dtype: torch.dtype, max_len: int
+        self, channel: Channel, folder: str, shard: Shard, config: EngineConfig, dtype: torch.dtype, max_len: int
     ) -> None:
-        self.line, self.folder, self.shard = line, folder, shard
+        self.channel, self.folder, self.shard = channel, folder, shard
         self.kernels = load_kernels(config.backend, config.device, dtype, config.threads)
         self.model = ShardModel(shard, self.kernels, max_len, config.quantize)
 
@@ -46,7 +47,7 @@ class Follower:
         self.model.cache.move(sources, targets)
 
     def read(self, pages: list[int]) -> None:
-        self.line.send(read_pages(self.model.cache, pages))
+        self.channel.send(read_pages(self.model.cache, pages))
 
     def write(self, pages: list[int], data: PageData) -> None:
         write_pages(self.model.cache, pages, data)
@@ -60,18 +61,18 @@ def end_with_leader(folder: str) -> None:
 
 
 @torch.inference_mode()
-def follow(line: Line) -> None:
-    folder, *settings = line.receive()
+def follow(channel: Channel) -> None:
+    folder, *settings = channel.receive()
     threading.Thread(target=end_with_leader, args=(folder,), daemon=True).start()
     try:
-        follower = Follower(line, folder, *settings)
+        follower = Follower(channel, folder, *settings)
     except (UserError, UnsupportedError, OSError) as error:
-        line.send(str(error))
+        channel.send(str(error))
         return
-    line.send(None)
+    channel.send(None)
     with suppress(EOFError, ConnectionError):
         while True:
-            method, arguments = line.receive()
+            method, arguments = channel.receive()
             getattr(follower, method)(*arguments)
     end_with_leader(folder)
 
@@ -79,4 +80,4 @@ def follow(line: Line) -> None:
 if __name__ == "__main__":
     for number in (signal.SIGINT, signal.SIGTERM):  # sent to the whole group, while the server still has to drain
         signal.signal(number, signal.SIG_IGN)
-    follow(Line(socket.socket(fileno=int(sys.argv[1]))))
+    follow(Channel(socket.socket(fileno=int(sys.argv[1]))))

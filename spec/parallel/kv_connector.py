@@ -60,7 +60,7 @@ class KVConnector:
             parts.append(read_pages(cache, pages))
             if isinstance(cache, MirroredCache):
                 cache.ranks.order("read", pages)
-                parts += [line.receive() for line in cache.ranks.lines]
+                parts += [channel.receive() for channel in cache.ranks.channels]
         return KVPayload(self.layout, parts)
 
     @torch.inference_mode()
@@ -74,8 +74,8 @@ class KVConnector:
             pages, parts = sequence.pages[known:], (part[:, known:] for part in request.payload.parts)
             for cache in self.caches:
                 write_pages(cache, pages, next(parts))
-                for line in cache.ranks.lines if isinstance(cache, MirroredCache) else []:
-                    line.send(("write", (pages, next(parts))))
+                for channel in cache.ranks.channels if isinstance(cache, MirroredCache) else []:
+                    channel.send(("write", (pages, next(parts))))
             sequence.computed = count * PAGE_TOKENS
             self.pool.publish(sequence, known * PAGE_TOKENS)
         added = len(sequence.pages) - known

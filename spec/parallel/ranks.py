@@ -7,38 +7,22 @@ end. The server then starts them all again.
 
 import logging
 import os
-import pickle
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from draftwood.spec.channel import Channel
 from draftwood.spec.errors import UserError
 
 log = logging.getLogger(__name__)
 
 SILENCE_S = 120  # a rank that lives but does not answer is given up after this
-
-
-class Line:
-    def __init__(self, link: socket.socket) -> None:
-        self.link, self.reader = link, link.makefile("rb")
-
-    def send(self, message: object) -> None:
-        self.link.sendall(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
-
-    def receive(self) -> Any:
-        return pickle.load(self.reader)
-
-    def close(self) -> None:
-        self.reader.close()
-        self.link.close()
 
 
 def join_group(folder: str, rank: int, ranks: int, device: torch.device) -> None:
@@ -55,7 +39,7 @@ class Ranks:
             raise UserError("tensor_parallel_size needs torch.distributed to itself, and this process already uses it")
         self.folder = tempfile.TemporaryDirectory(prefix="draftwood-ranks-")
         self.processes: list[subprocess.Popen[bytes]] = []
-        self.lines: list[Line] = []
+        self.channels: list[Channel] = []
         self.closed = False
 
     def start(self, *settings: object) -> None:
@@ -64,27 +48,27 @@ class Ranks:
         with theirs:
             command = [sys.executable, "-P", "-m", f"{__package__}.follower", str(theirs.fileno())]
             self.processes.append(subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()]))
-        self.lines.append(Line(ours))
-        self.lines[-1].send((self.folder.name, *settings))
+        self.channels.append(Channel(ours))
+        self.channels[-1].send((self.folder.name, *settings))
 
     def join(self, device: torch.device) -> None:
-        for rank, line in enumerate(self.lines, 1):
+        for rank, channel in enumerate(self.channels, 1):
             try:
-                failure = line.receive()
+                failure = channel.receive()
             except (EOFError, ConnectionError):
                 failure = "it ended while loading; is there enough memory?"
             if failure:
                 raise UserError(f"tensor rank {rank}: {failure}")
-            line.link.settimeout(SILENCE_S)
+            channel.link.settimeout(SILENCE_S)
         for rank, process in enumerate(self.processes, 1):
             threading.Thread(target=self.watch, args=(rank, process), daemon=True).start()
         self.order("join")
-        join_group(self.folder.name, 0, len(self.lines) + 1, device)
+        join_group(self.folder.name, 0, len(self.channels) + 1, device)
 
     def order(self, method: str, *arguments: object) -> None:
         """Have each call a method of its `Follower`."""
-        for line in self.lines:
-            line.send((method, arguments))
+        for channel in self.channels:
+            channel.send((method, arguments))
 
     def watch(self, rank: int, process: subprocess.Popen[bytes]) -> None:
         status = process.wait()
@@ -95,10 +79,10 @@ class Ranks:
 
     def close(self) -> None:
         self.closed = True
-        for process, line in zip(self.processes, self.lines, strict=True):
+        for process, channel in zip(self.processes, self.channels, strict=True):
             with process:
                 process.kill()
-            line.close()
+            channel.link.close()
         if dist.is_initialized():
             dist.destroy_process_group()
         self.folder.cleanup()

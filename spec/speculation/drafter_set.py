@@ -7,6 +7,7 @@ from typing import Concatenate, ParamSpec
 
 from torch import Tensor
 
+from draftwood.spec.errors import UserError
 from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.spec.speculation.drafter import Commit, Drafter, Observer
 
@@ -19,6 +20,7 @@ class DrafterSet:
     def __init__(self, drafters: Iterable[Drafter]) -> None:
         self.drafters = sorted(drafters, key=lambda drafter: drafter.costly)  # a free guess may spare a pass
         self.observers: list[Observer] = []  # these are the caller's own, and their errors are raised
+        self.dropped: list[str] = []  # names that no step has reported yet
 
     @property
     def aux_layers(self) -> set[int]:
@@ -33,8 +35,10 @@ class DrafterSet:
 
     def drop(self, drafter: Drafter, error: Exception) -> None:
         self.drafters.remove(drafter)
-        place = traceback.extract_tb(error.__traceback__)[-1]  # the message itself might quote a prompt
-        log.error("dropped the %s drafter: %s at %s:%s", drafter.name, type(error).__name__, place[0], place[1])
+        self.dropped.append(drafter.name)
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        reason = error if isinstance(error, UserError) else type(error).__name__  # other messages might quote a prompt
+        log.error("dropped the %s drafter: %s at %s:%s", drafter.name, reason, place.filename, place.lineno)
 
     def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
         self.each(lambda drafter: drafter.commit(commits, states))

@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from draftwood.drafts.card import check_version, read_json
 from draftwood.spec.errors import UserError
+from draftwood.spec.files import check_version, read_json
 from draftwood.training.atomic import replacing
 
 FORMAT_VERSION = 1
