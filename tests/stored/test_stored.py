@@ -1,0 +1,121 @@
+"""What commit 5358ca1 stored still opens whole. The expected numbers are those that it computed."""
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from draftwood.cli import main
+from draftwood.commands import serve
+from draftwood.commands.config_file import fill_from_file
+from draftwood.drafts.eagle3.checkpoint import SHIPPED, load_head, weights_digest
+from draftwood.evals.results import load_result
+from draftwood.training.data.prompts import read_conversations
+
+SMALL = "--device cpu --threads 1 --kv-cache-gb 0.001"
+DISTILL = f"distill model --preset recipe.toml {SMALL}"
+EVAL = f"eval model --prompts prompts.jsonl --max-tokens 12 {SMALL} --json new.json"
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent, tmp_path / "stored"))
+
+
+def run(command):
+    assert main(command.split()) == 0
+
+
+def stored(name):
+    return json.loads(Path(name).read_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "digest", "total", "frequent"),
+    [
+        ("draft", "52055a5c885a6ccb", 728.218904, [0, 1, 2, 3, 4, 5]),
+        ("adapter", "25530d6d0acc4fb7", 728.315871, [141, 4, 0, 180, 129, 1]),
+    ],
+)
+def test_a_draft_and_an_adapter_load_with_the_same_weights_and_export(name, digest, total, frequent):
+    head = load_head(name)
+    assert (weights_digest(head), head.vocabulary[:6].tolist()) == (digest, frequent)
+    assert sum(weight.double().abs().sum() for weight in head.weights.values()) == pytest.approx(total, abs=1e-3)
+    assert (head.config.aux_layers, head.config.max_positions) == ((0, 1, 2), 64)
+    run(f"export {name} --out exported --dtype float32")
+    torch.testing.assert_close(load_head("exported").weights["fc"], head.weights["fc"])
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"), [("smollm2-135m-instruct", "0d3e8b9c2b63936f"), ("smollm2-360m-instruct", "f05d9db9425de8ce")]
+)
+def test_shipped_drafts_keep_the_names_and_digests_that_adapters_know_them_by(name, digest):
+    assert weights_digest(load_head(SHIPPED / name)) == digest
+
+
+def test_an_adapter_finds_a_shipped_base_by_name(monkeypatch):
+    Path("weights").mkdir()
+    Path("draft").rename("weights/tiny")
+    monkeypatch.setattr("draftwood.drafts.eagle3.checkpoint.SHIPPED", Path("weights"))
+    card = Path("adapter/card.json")
+    card.write_text(card.read_text().replace("/data/draft", "shipped:tiny"))
+    assert weights_digest(load_head("adapter")) == "25530d6d0acc4fb7"
+
+
+@pytest.mark.parametrize(
+    ("out", "flags", "message"),
+    [
+        ("stopped-training", "", "resuming training at step 5"),
+        ("stopped-capturing", "", "3 answers were captured before"),
+        ("again", "--data shards", "8 answers were captured before"),
+    ],
+)
+def test_unfinished_runs_and_shards_end_as_the_unbroken_run_did(out, flags, message, caplog):
+    run(f"{DISTILL} --prompts prompts.jsonl --out {out} {flags}")
+    assert message in caplog.text
+    resumed, unbroken = load_head(out), load_head("draft")
+    assert resumed.config == unbroken.config
+    assert resumed.card["run"]["steps"] == unbroken.card["run"]["steps"]
+    if out == "stopped-training":  # a new head's start takes eigenvectors, whose signs may differ between machines
+        torch.testing.assert_close(resumed.weights, unbroken.weights, atol=0.02, rtol=0.02)
+
+
+def test_a_capture_trains_an_adapter_on_a_stored_draft():
+    rows = [json.loads(line) for path in Path("traffic").iterdir() for line in path.read_text().splitlines()]
+    tokens = [(c.prompt_tokens, c.answer_tokens) for c in read_conversations("traffic")]
+    assert tokens == [(row["prompt_tokens"], row["answer_tokens"]) for row in rows]
+    run(f"{DISTILL} --prompts traffic --use-answers --lora --init draft --out again")
+    assert load_head("again").card["data"]["answer_tokens"] == load_head("adapter").card["data"]["answer_tokens"]
+
+
+@pytest.mark.parametrize("suffix", ["toml", "yaml", "json"])
+def test_a_serve_config_gives_the_same_settings(suffix):
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    fill_from_file(args := parser.parse_args([]), Path(f"serve.{suffix}"), serve.add_arguments)
+    assert (args.model, args.draft, args.threads, args.kv_cache_gb) == ("model", "draft", 1, 0.001)
+    assert (args.served_model_name, args.max_queue) == (["tiny", "other"], 64)
+
+
+def test_an_acceptance_result_is_a_baseline_that_its_draft_still_meets():
+    run(f"{EVAL} --draft draft --against acceptance.json")
+    for new, old in zip(stored("new.json")["runs"], stored("acceptance.json")["runs"], strict=True):
+        assert new.keys() >= old.keys()
+        assert new["baseline"]["answers"] == 8
+        assert new["baseline"]["tokens_per_step"] == old["all"]["tokens_per_step"]
+        assert abs(new["baseline"]["gain"]["value"]) < 0.15  # another CPU's kernels may round otherwise
+
+
+def test_a_bench_result_gives_the_stored_plan():
+    run("plan bench.json --replicas 3 --json new.json")
+    new, old = load_result(Path("new.json"), "plan"), load_result(Path("plan.json"), "plan")
+    assert {name: new[name] for name in old} == old
+
+
+def test_a_quality_result_has_the_fields_of_a_new_one():
+    run(f"{EVAL} --quality --quantize int8 --max-kl 1")
+    new, old = (load_result(Path(name), "quality") for name in ("new.json", "quality.json"))
+    assert new.keys() >= old.keys()
+    assert (new["answers"], new["failed"]) == (old["answers"], old["failed"])
