@@ -1,15 +1,14 @@
 """Show a run's progress on the terminal, and on W&B if asked."""
 
 import logging
-import netrc
-import os
 import time
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from draftwood.spec.wandb_run import start_run
 
 LINE_EVERY_S = 30  # where there is no terminal to draw a bar on
 
@@ -38,16 +37,8 @@ class Monitor:
             self._run.finish(exit_code=int(failure is not None))
 
     def connect(self, project: str, folder: Path, settings: dict[str, Any]) -> None:
-        import wandb
-
-        mode: Any = os.environ.get("WANDB_MODE") or ("online" if _has_wandb_account() else "offline")
-        try:
-            options = wandb.Settings(mode=mode, console="off", init_timeout=20, silent=True)
-            self._run = wandb.init(project=project, dir=folder, job_type="distill", config=settings, settings=options)
-        except wandb.Error as error:
-            log.warning("going on without W&B: %s", str(error).partition("\n")[0])
-        else:
-            self.say(f"logging to W&B, {mode}: {self._run.url if mode == 'online' else Path(self._run.dir).parent}")
+        self._run = run = start_run(project, "distill", settings, root_dir=str(folder))
+        self.say(f"logging to W&B: {Path(run.dir).parent if run.offline or run.disabled else run.url}")
 
     def say(self, message: str) -> None:
         if not self._bar.disable:
@@ -75,14 +66,3 @@ class Monitor:
             for path in folder.iterdir():
                 artifact.add_file(str(path))
             self._run.log_artifact(artifact)
-
-
-def _has_wandb_account() -> bool:
-    """W&B's own check would prompt."""
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    try:
-        host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False

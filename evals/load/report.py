@@ -1,13 +1,11 @@
 """Show a load test as tables, plots, or a W&B run."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from draftwood.evals.display import panels, print_table
 from draftwood.evals.results import Record
-from draftwood.spec.errors import UserError
+from draftwood.spec.wandb_run import start_run
 
 LAG_WARNING_MS = 50
 CACHE_WARNING_SHARE = 0.5
@@ -97,14 +95,7 @@ def plot(result: Record, path: Path) -> None:
 
 
 def log_to_wandb(result: Record, project: str) -> None:
-    import wandb
-
-    mode: Any = os.environ.get("WANDB_MODE") or ("online" if wandb.login(prompt=False, verify=False) else "offline")
-    settings = wandb.Settings(mode=mode, console="off", x_disable_meta=True, x_disable_stats=True)
     config = {name: value for name, value in result.items() if name != "levels"}
-    try:
-        with wandb.init(project=project, job_type="bench", config=config, settings=settings) as run:
-            for level in result["levels"]:
-                run.log({name: level[name] for name in ("concurrency", "rate") if level[name]} | figures(level))
-    except wandb.Error as error:
-        raise UserError(f"cannot log to W&B: {str(error).strip().splitlines()[0]}") from None
+    with start_run(project, "bench", config, x_disable_stats=True) as run:  # they would be the client's
+        for level in result["levels"]:
+            run.log({name: level[name] for name in ("concurrency", "rate") if level[name]} | figures(level))

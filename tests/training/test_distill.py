@@ -137,11 +137,12 @@ def test_without_an_account_wandb_records_the_run_offline(target, prompts, draft
     for name in ("HOME", "NETRC", "WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    flags = "--prompts", prompts, "--data", draft.parent / "data", "--wandb", "drafts"
+    flags = "--prompts", prompts, "--data", draft.parent / "data", "--wandb", "team/drafts"
     assert main(command(target, tmp_path / "out", *flags, changes=["epochs=0.3"])) == 0
     wandb.teardown()
     (log,) = (tmp_path / "out" / "wandb").glob("offline-run-*/*.wandb")
     assert all(word in log.read_bytes() for word in (b"loss/depth_1", b"acceptance/depth_3", b"head.safetensors"))
+    assert b"team" in log.read_bytes() and b"team/drafts" not in log.read_bytes()
 
 
 def test_mistakes_get_one_line_and_harm_nothing(target, prompts, draft, tmp_path, capsys):
