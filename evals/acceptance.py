@@ -1,4 +1,4 @@
-"""Run prompts through the engine, and count what each answer's trees offered and kept."""
+"""Run prompts through the engine, and count the draft tokens that each completion proposed and accepted."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -28,8 +28,8 @@ class Prompt(NamedTuple):
 
 
 @dataclass
-class Answer:
-    """The counts of one answer. Its first token comes with the prompt, not from a tree, and is left out of them."""
+class Completion:
+    """The counts of one completion. Its first token comes with the prompt, not from a tree, and is left out of them."""
 
     prompt: Prompt
     text: list[int] = field(default_factory=list)
@@ -59,24 +59,26 @@ class Answer:
 
 
 def loops(tokens: Sequence[int]) -> bool:
-    """Whether an answer mostly repeats itself, which any drafter predicts and no reader wants."""
+    """Whether a completion mostly repeats itself, which any drafter predicts and no reader wants."""
     runs = [tuple(tokens[at : at + LOOP_RUN_TOKENS]) for at in range(len(tokens) - LOOP_RUN_TOKENS + 1)]
     return len(runs) - len(set(runs)) > LOOP_SHARE * len(runs)
 
 
-def answer_all(
+def generate_all(
     engine: "Engine", prompts: Sequence[Prompt], max_tokens: int, temperature: float = 0.0, seed: int = 0
-) -> Iterator[Answer]:
-    """Yield each answer as it finishes. A prompt has the same seed in every run, so two drafts meet the same text."""
-    answers = {str(number): Answer(prompt) for number, prompt in enumerate(prompts, 1)}
-    for name, answer in answers.items():
-        sampling = SamplingParams(temperature=temperature, seed=(seed + int(answer.prompt.digest, 16)) % 2**64)
-        engine.add(Request(id=name, prompt=answer.prompt.tokens, max_tokens=max_tokens, sampling=sampling, trace=True))
+) -> Iterator[Completion]:
+    """Yield each completion as it ends. A prompt has the same seed in every run, so two drafts see the same text."""
+    completions = {str(number): Completion(prompt) for number, prompt in enumerate(prompts, 1)}
+    for name, completion in completions.items():
+        sampling = SamplingParams(temperature=temperature, seed=(seed + int(completion.prompt.digest, 16)) % 2**64)
+        engine.add(
+            Request(id=name, prompt=completion.prompt.tokens, max_tokens=max_tokens, sampling=sampling, trace=True)
+        )
     while not engine.idle:
         for output in engine.step().outputs:
             if output.error:
                 raise UserError(f"prompt {output.request_id} failed: {output.error}")
             if output.tokens:
-                answers[output.request_id].count(output.tokens, output.tree or [])
+                completions[output.request_id].count(output.tokens, output.tree or [])
             if output.finish:
-                yield answers.pop(output.request_id)
+                yield completions.pop(output.request_id)

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text)
+    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

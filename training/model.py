@@ -16,11 +16,11 @@ from draftwood.training.data.batches import Batch
 class Depth(NamedTuple):
     rows: Tensor  # [chains], the row whose label each chain predicts here
     logits: Tensor  # [chains, candidates]
-    state_error: Tensor | float = 0.0  # see `add_reader`
+    state_error: Tensor | float = 0.0  # see `add_state_head`
 
 
-# Given a depth's guesses, returns which of its chains go on, as a mask. Chains that reach their text's end stop anyway.
-Judge = Callable[[Depth], Tensor]
+# Given one depth's logits, returns a mask of the chains to extend. Chains at the end of their text stop anyway.
+ChainFilter = Callable[[Depth], Tensor]
 
 
 class TrainableEagle3(nn.Module):
@@ -51,15 +51,15 @@ class TrainableEagle3(nn.Module):
             module = nn.RMSNorm(shape[0], head.config.eps) if len(shape) == 1 else nn.Linear(1, 1, bias=False)
             if isinstance(module, nn.Linear):
                 module.out_features, module.in_features = shape
-            # The target's channels differ in size a thousandfold. `fc` learns on even ones, and takes the scale back.
+            # The target's channels differ in size a thousandfold, so `fc` trains on normalised ones.
             module.weight = nn.Parameter(weight / feature_scale if name == "fc" else weight)
             self.add_module(name, module)
-        self.reader: nn.Parameter | None = None
+        self.reader: nn.Parameter | None = None  # the state head; checkpoints store it under this name
 
-    def add_reader(self) -> None:
-        """Also guess the target's last tapped state, through a matrix that only training has.
+    def add_state_head(self) -> None:
+        """Also predict the target's last auxiliary hidden state, through a matrix that only training has.
 
-        A label says little more than one token, and a state says hundreds of numbers, which counts when data is scarce.
+        A hidden state carries far more information than a label, which helps when data is scarce.
         """
         shape = self.shape.target_hidden_size, self.shape.hidden_size
         self.reader = nn.Parameter(torch.eye(*shape, device=self.embedding.device) / 2)
@@ -68,7 +68,7 @@ class TrainableEagle3(nn.Module):
         weights = {name: self.get_submodule(name).get_parameter("weight").detach() for name in self.shape.shapes()}
         return {name: (w * self.feature_scale if name == "fc" else w).cpu() for name, w in weights.items()}
 
-    def forward(self, batch: Batch, candidates: Tensor, depths: int, judge: Judge) -> list[Depth]:
+    def forward(self, batch: Batch, candidates: Tensor, depths: int, keep_chains: ChainFilter) -> list[Depth]:
         """Draft from every root. `candidates` are the ids of the tokens to give logits for."""
         output = self.output[candidates].float()
         features = self.fc(batch.features * self.feature_scale).float()
@@ -89,7 +89,7 @@ class TrainableEagle3(nn.Module):
             normed = self.norm(hidden)
             rows = roots + depth
             results.append(Depth(rows, F.linear(normed, output).float(), self._state_error(hidden, rows, batch)))
-            going = judge(results[-1]) & (batch.left[roots] > depth)
+            going = keep_chains(results[-1]) & (batch.left[roots] > depth)
             if depth + 1 == depths or not going.any():
                 break
             roots, own, hidden = roots[going], own[:, going], (normed if self.shape.norm_output else hidden)[going]
@@ -125,12 +125,12 @@ def attend(queries: Tensor, roots: Tensor, context: Tensor, own: Tensor, lengths
     examples = zip(
         queries.split(chains), roots.split(chains), context.split(lengths), own.split(chains, 1), strict=True
     )
-    for asking, at, true, made in examples:
+    for query, at, true, made in examples:
         if len(at):
             before = torch.arange(start, start + len(true), device=device) <= at[:, None]
             seen = torch.cat([before, torch.eye(len(at), dtype=torch.bool, device=device).repeat(1, len(made))], 1)
             keys, values = torch.cat([true, made.flatten(0, 1)]).permute(1, 2, 0, 3)[:, None]
-            mixed = F.scaled_dot_product_attention(asking.transpose(0, 1)[None], keys, values, seen, enable_gqa=True)
+            mixed = F.scaled_dot_product_attention(query.transpose(0, 1)[None], keys, values, seen, enable_gqa=True)
             parts.append(mixed[0].transpose(0, 1).flatten(1))
         start += len(true)
     return torch.cat(parts)

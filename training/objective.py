@@ -1,4 +1,4 @@
-"""What training lowers, and what it reports."""
+"""The training loss, and held-out acceptance."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -48,21 +48,21 @@ class Objective:
         columns, next_columns = column_of[batch.label_ids], column_of[batch.tokens.roll(-1)]
         labels = labels * (columns >= 0)
         losses: list[Tensor] = []
-        log_reach = torch.zeros(len(batch.tokens) + 1, device=labels.device)  # of the chain that predicts each row
+        log_path_prob = torch.zeros(len(batch.tokens) + 1, device=labels.device)  # of the chain that predicts each row
 
-        def judge(depth: Depth) -> Tensor:
+        def keep_chains(depth: Depth) -> Tensor:
             rows = depth.rows
             wanted = torch.cat([columns[rows], next_columns[rows, None]], 1).clamp(min=0)
             logprobs = depth.logits.log_softmax(1).gather(1, wanted)
             losses.append(
                 -(labels[rows] * logprobs[:, :-1]).sum(1).mean() + self.recipe.state_weight * depth.state_error
             )
-            # Depth is costly, and a chain that the draft would have lost is never verified deeper.
-            log_reach[rows + 1] = reach = log_reach[rows] + logprobs[:, -1].detach()
-            scores = reach / 2 - torch.empty_like(reach).exponential_().log()
+            # Unrolling is costly, so extend the chains that are most likely to have been accepted so far.
+            log_path_prob[rows + 1] = path = log_path_prob[rows] + logprobs[:, -1].detach()
+            scores = path / 2 - torch.empty_like(path).exponential_().log()
             return scores >= scores.quantile(1 - self.recipe.depth_share)
 
-        model(batch, candidates, depths, judge)
+        model(batch, candidates, depths, keep_chains)
         return losses
 
     @torch.no_grad()

@@ -46,7 +46,7 @@ class Recipe:
     unroll: tuple[int, ...] = (2, 2, 3)  # depths trained in each equal share of the run
     depth_weight: float = 0.7  # of each depth's loss against the one above
     depth_share: float = 0.6  # of a depth's chains that go on to the next; those that would be reached go first
-    state_weight: float = 10  # of a new head's second loss, for imitating the target's last tapped state
+    state_weight: float = 10  # of a new head's second loss, for imitating the target's last auxiliary state
     vocabulary: int = 3072  # frequent tokens in the softmax, beside those in the batch
     rope_theta: float = 1e7  # high, so that half of each key hardly turns and can match content at any distance
     mlp_share: float = 0.5  # of the target's width; little data cannot fill more, and less trains and drafts sooner

@@ -81,8 +81,8 @@ class Student:
                 label_temperature=recipe.label_temperature,
             )
         self.bare = TrainableEagle3(self.head, embedding.to(device), output.to(device), scale.to(device))
-        if recipe.state_weight and not base:  # an untrained reader would only disturb a trained draft
-            self.bare.add_reader()
+        if recipe.state_weight and not base:  # an untrained state head would only disturb a trained draft
+            self.bare.add_state_head()
         self.model: nn.Module = self.bare
         if plan.lora:
             from peft import LoraConfig, PeftModel  # takes seconds

@@ -9,7 +9,7 @@ from pathlib import Path
 from draftwood.commands import measure_flags as flags
 from draftwood.commands.engine_flags import add_engine_flags, engine_settings
 from draftwood.evals import acceptance_report as report
-from draftwood.evals.acceptance import Prompt, answer_all
+from draftwood.evals.acceptance import Prompt, generate_all
 from draftwood.evals.display import check_plot, progress
 from draftwood.evals.results import Record, check_writable, load_result, save_result
 from draftwood.spec.config import EngineConfig
@@ -88,7 +88,7 @@ def measure(config: EngineConfig, prompts: list[Prompt], args: argparse.Namespac
     prompts = fitting(prompts, engine.info.max_model_len)
     runs = []
     for temperature in args.temperature:
-        answers = answer_all(engine, prompts, args.max_tokens, temperature, args.seed)
+        answers = generate_all(engine, prompts, args.max_tokens, temperature, args.seed)
         runs.append(report.summarize(list(progress(answers, len(prompts), "answering")), temperature))
     settings = {name: getattr(config, name) for name in ("model", "quantize", "tree_rows", "tree_width")}
     return {**settings, "draft": engine.info.draft, "max_tokens": args.max_tokens, "seed": args.seed, "runs": runs}
@@ -103,7 +103,7 @@ def check_quality(config: EngineConfig, prompts: list[Prompt], args: argparse.Na
 
     engine = build_engine(replace(config, quantize="none", kv_cache_dtype="auto", draft="off"))
     prompts, reference = fitting(prompts, engine.info.max_model_len), engine.model
-    answers = list(progress(answer_all(engine, prompts, args.max_tokens, 1.0, args.seed), len(prompts), "answering"))
+    answers = list(progress(generate_all(engine, prompts, args.max_tokens, 1.0, args.seed), len(prompts), "answering"))
     longest = max(len(answer.prompt.tokens) + len(answer.text) for answer in answers)
     del engine
     gc.collect()

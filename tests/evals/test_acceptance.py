@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from draftwood.drafts.loader import build_engine
-from draftwood.evals.acceptance import Answer, Prompt, answer_all, loops
+from draftwood.evals.acceptance import Completion, Prompt, generate_all, loops
 from draftwood.evals.acceptance_report import summarize
 from draftwood.evals.bootstrap import paired_gain, ratio
 from draftwood.spec.build import assemble
@@ -20,7 +20,7 @@ def tree(*nodes):
 
 
 def test_counts_match_a_worked_example():
-    answer = Answer(Prompt([1], "chat"))
+    answer = Completion(Prompt([1], "chat"))
     answer.count([1], [])
     answer.count([2, 3, 4], tree((0, "head", True), (0, "head", False), (1, "lookup", True)))
     answer.count([5], tree((0, "head", False), (1, "lookup", False)))
@@ -60,9 +60,9 @@ def test_pairing_finds_a_gain_that_the_spread_between_prompts_would_hide():
 def test_a_perfect_draft_fills_its_chain(tiny_llama):
     config = EngineConfig(model=tiny_llama, draft="off", kv_cache_gb=0.01, threads=1, tree_rows=4)
     plain, prompts = build_engine(config), [Prompt([n] * 20, "any") for n in range(5, 9)]
-    texts = {answer.prompt.digest: answer.text for answer in answer_all(plain, prompts, 13, temperature=1)}
+    texts = {answer.prompt.digest: answer.text for answer in generate_all(plain, prompts, 13, temperature=1)}
     drafter = RightDrafter(defaultdict(list, {str(n): texts[prompt.digest] for n, prompt in enumerate(prompts, 1)}))
-    answers = list(answer_all(assemble(config, plain.model, [drafter], "right"), prompts, 13, temperature=1))
+    answers = list(generate_all(assemble(config, plain.model, [drafter], "right"), prompts, 13, temperature=1))
     assert all(answer.steps == math.ceil(answer.tokens / 4) for answer in answers)
     assert [depth["acceptance"] for depth in summarize(answers, 1)["depths"]] == [1, 1, 1]
 

@@ -15,7 +15,7 @@ from draftwood.training.data.shards import Entry, Example
 class Batch(NamedTuple):
     """Row `t` of an example joins the feature of its token `t` to token `t + 1`, and predicts token `t + 2`."""
 
-    features: Tensor  # [rows, taps * hidden]
+    features: Tensor  # [rows, aux layers * hidden]
     tokens: Tensor  # [rows], token t + 1
     positions: Tensor  # [rows]
     left: Tensor  # [rows], how many rows of the same example follow

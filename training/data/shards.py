@@ -20,7 +20,7 @@ SHARD_BYTES = 2**26
 
 class Example(NamedTuple):
     tokens: Tensor  # [prompt + answer], int32
-    features: Tensor  # [prompt + answer - 2, taps * hidden], bfloat16; the last two tokens' predict nothing here
+    features: Tensor  # [prompt + answer - 2, aux layers * hidden], bfloat16; the last two tokens need none
     label_ids: Tensor  # [answer, label tokens], int32: the target's best at each answer token, best first
     label_logprobs: Tensor  # the same shape, float16
 
