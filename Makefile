@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install serve test test-cluster test-exchange test-gateways soak lint fuzz
+.PHONY: install serve test test-real test-cluster test-exchange test-gateways soak lint fuzz
 
 install: $(INSTALLED)
 
@@ -19,9 +19,13 @@ serve: $(INSTALLED)
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
+# SmolLM3-3B's real weights: a 6 GB download, and 14 GB of memory for transformers' float32 copy.
+test-real: $(INSTALLED)
+	REAL_MODEL_TESTS=1 $(BIN)/pytest tests/real $(ARGS)
+
 # Tensor ranks that get killed, and replicas on a real Ray that keeps to loopback.
 test-cluster: $(INSTALLED)
-	$(BIN)/pip install --constraint constraints.txt "ray[serve]>=2.61,<3"
+	$(BIN)/pip install --constraint constraints.txt "ray[serve]>=2.61,<2.62"
 	CLUSTER_TESTS=1 OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest tests/cluster $(ARGS)
 
 # Our export against speculators' own model class. Its pins would replace torch and transformers, so it is kept apart.

@@ -5,23 +5,22 @@ from torch import Tensor
 from draftwood.drafts.scratch import Scratch, considered, make_proposals
 from draftwood.spec.models.model import Model
 from draftwood.spec.scheduling.sequence import Sequence
-from draftwood.spec.speculation.drafter import Commit, Proposal
+from draftwood.spec.speculation.drafter import Commit, Drafter, Proposal
 from draftwood.spec.speculation.tree import Node
 from draftwood.verify_kernels.batch import PAGE_TOKENS, Batch, Rows
 from draftwood.verify_kernels.interface import Pick
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     """It catches up on kept tokens when it next drafts, or when a page fills and others may come to share it."""
 
     name = "model"
-    aux_layers: tuple[int, ...] = ()
     costly = True
 
     def __init__(self, model: Model, vocab_size: int, width: int) -> None:
         self.model, self.width = model, width
         self.vocab_size = min(vocab_size, model.architecture.vocab_size)  # either may be padded
-        self.max_depth = min(filter(None, model.architecture.windows), default=float("inf"))
+        self.max_depth = model.architecture.shortest_window
         self.behind: dict[Sequence, range] = {}  # positions that the target has computed and this model has not
         self.scratch = Scratch()
 

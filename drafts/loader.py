@@ -5,6 +5,7 @@ import torch
 from draftwood.drafts.draft_model import ModelDrafter
 from draftwood.drafts.eagle3.checkpoint import check_target, is_head, load_head
 from draftwood.drafts.eagle3.drafter import Eagle3Drafter
+from draftwood.drafts.eagle3.model import Eagle3Model
 from draftwood.drafts.ngram import NgramDrafter, PredictionDrafter
 from draftwood.drafts.shipped import shipped_draft
 from draftwood.spec.build import assemble, context_length, uses_graphs
@@ -15,15 +16,14 @@ from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.hub import find
 from draftwood.spec.models.model import Model
 from draftwood.spec.parallel.leader import LeaderModel
-from draftwood.spec.speculation.drafter import Drafter
-from draftwood.spec.text.tokenizer import Tokenizer
+from draftwood.spec.speculation.drafter import Drafter, Observer
 from draftwood.verify_kernels.backends import load_kernels
 from draftwood.verify_kernels.interface import Kernels
 
 
 @torch.inference_mode()
 def build_engine(config: EngineConfig) -> Engine:
-    checkpoint = Checkpoint.open(config.model)
+    checkpoint = Checkpoint.from_config(config)
     dtype = checkpoint.architecture.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
     if config.tensor_parallel_size > 1:
         return attach_drafters(config, LeaderModel(config, checkpoint, dtype, context_length(config, checkpoint)))
@@ -42,10 +42,10 @@ def attach_drafters(config: EngineConfig, target: Model) -> Engine:
 
     max_len, quantize = context_length(config, target.checkpoint), draft_precision(config, target.kernels)
     drafter: Eagle3Drafter | ModelDrafter
-    if is_head(find(source)):
+    if is_head(find(source, weights=False)):
         head = load_head(source, target.checkpoint)
         check_target(head, target.checkpoint)
-        drafter = Eagle3Drafter(head, target, max_len, config.tree_width, quantize)
+        drafter = Eagle3Drafter(Eagle3Model(head, target, max_len, quantize), config.tree_width)
         words = "the shipped head for this model" if config.draft == "auto" else f"the head {source}"
     else:
         small = Checkpoint.open(source)
@@ -59,7 +59,7 @@ def attach_drafters(config: EngineConfig, target: Model) -> Engine:
     return assemble(config, target, [*copiers, guesser], f"{words}, with lookup", [drafter.model])
 
 
-def placed(drafter: Eagle3Drafter | ModelDrafter, config: EngineConfig, target: Model) -> Drafter:
+def placed(drafter: Eagle3Drafter | ModelDrafter, config: EngineConfig, target: Model) -> Observer:
     """The drafter itself, or its form for the device where steps replay graphs."""
     if not uses_graphs(config, target):
         return drafter
@@ -69,12 +69,12 @@ def placed(drafter: Eagle3Drafter | ModelDrafter, config: EngineConfig, target: 
 
 
 def draft_precision(config: EngineConfig, kernels: Kernels) -> str:
-    """A draft's errors never reach the answer, so on a CPU it is always quantised."""
+    """A draft's errors never reach the output, so on a CPU it is always quantised."""
     return "int8" if kernels.name.startswith("cpu") else "none"
 
 
 def check_tokenizer(draft: Checkpoint, target: Checkpoint) -> None:
-    ours, theirs = (Tokenizer.load(checkpoint.tokenizer_folder).hf.get_vocab() for checkpoint in (draft, target))
+    ours, theirs = (checkpoint.tokenizer.hf.get_vocab() for checkpoint in (draft, target))
     fewer, more = sorted((ours, theirs), key=len)
     if not fewer.items() <= more.items():
         raise UserError(f"the draft {draft.name} has another tokenizer than {target.name}, so it cannot draft for it")

@@ -1,11 +1,9 @@
-"""Drafting by copying: find the latest tokens in an earlier text, and offer what followed them there."""
+"""Drafting by copying: find the latest tokens in an earlier text, and propose what followed them there."""
 
 from collections.abc import Iterable
 
-from torch import Tensor
-
 from draftwood.spec.scheduling.sequence import Sequence
-from draftwood.spec.speculation.drafter import Commit, Proposal
+from draftwood.spec.speculation.drafter import Drafter, Proposal
 from draftwood.spec.speculation.tree import Node
 
 LONGEST_MATCH = 24
@@ -40,18 +38,13 @@ def sureness(length: float) -> float:
     return length**1.3 / (length**1.3 + 4)
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     """Copies from the prompt and the output so far."""
 
     name = "lookup"
-    aux_layers: tuple[int, ...] = ()
-    costly = False
 
     def __init__(self) -> None:
         self.texts: dict[Sequence, str] = {}
-
-    def can_expand(self, node: Node) -> bool:
-        return True
 
     def text(self, sequence: Sequence) -> str:
         text = self.texts.get(sequence, "")
@@ -65,9 +58,6 @@ class NgramDrafter:
             text = self.text(node.tree.sequence) + spell(node.path())  # a path may repeat itself too
             proposals.append(continuations(text, text[-LONGEST_MATCH:]))
         return proposals
-
-    def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
-        """The text is read when it is needed."""
 
     def release(self, sequence: Sequence) -> None:
         self.texts.pop(sequence, None)
@@ -84,8 +74,8 @@ class PredictionDrafter(NgramDrafter):
     def expand(self, nodes: list[Node]) -> list[list[Proposal]]:
         proposals = []
         for node in nodes:
-            sequence = node.tree.sequence
-            if sequence not in self.texts:  # the end of the prompt marks where the answer starts
+            sequence, node.tree.predictor = node.tree.sequence, self.name
+            if sequence not in self.texts:  # the end of the prompt marks where the output starts
                 self.texts[sequence] = spell(sequence.request.prompt[-LONGEST_MATCH:] + sequence.request.prediction)
             tail = spell(sequence.tokens[-LONGEST_MATCH:] + node.path())[-LONGEST_MATCH:]
             proposals.append(continuations(self.texts[sequence], tail))

@@ -9,8 +9,7 @@ from draftwood.drafts.eagle3.drafter import Eagle3Drafter
 from draftwood.spec.models.model import Model
 from draftwood.spec.runners.cuda_graph.tree_builder import GUESSES, Verified
 from draftwood.spec.scheduling.sequence import Sequence
-from draftwood.spec.speculation.drafter import Commit, Proposal
-from draftwood.spec.speculation.tree import Node
+from draftwood.spec.speculation.drafter import Commit, Observer
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, Batch
 from draftwood.verify_kernels.triton.backend import TritonKernels
 from draftwood.verify_kernels.triton.cache import TritonCache
@@ -18,28 +17,13 @@ from draftwood.verify_kernels.triton.device import upload
 from draftwood.verify_kernels.triton.sampling import foresee
 
 
-class OnDevice:
-    """As a `Drafter` it offers the host nothing."""
-
-    costly = True
+class OnDevice(Observer):
     max_depth = MAX_TREE_ROWS
 
     def __init__(self, target: Model, tokens: list[int]) -> None:
         assert isinstance(target.kernels, TritonKernels)
         self.gpu = target.kernels.gpu
         self.tokens = upload(tokens, target.kernels.device)  # of each logit
-
-    def can_expand(self, node: Node) -> bool:
-        return False
-
-    def expand(self, nodes: list[Node]) -> list[list[Proposal]]:
-        return [[] for _ in nodes]
-
-    def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
-        """`follow` has done the work."""
-
-    def release(self, sequence: Sequence) -> None:
-        """It keeps nothing for a sequence."""
 
     def proposals(self, logits: Tensor, batch: Batch, draws: Tensor) -> tuple[Tensor, Tensor]:
         """`make_proposals`, for tensors."""
@@ -89,12 +73,11 @@ class DeviceModelDrafter(OnDevice):
     """It computes the same rows as the target and keeps the same paths, so it is never behind."""
 
     name = "model"
-    aux_layers: tuple[int, ...] = ()
     feature_size = 1  # unused: all that it knows is in its keys
 
     def __init__(self, drafter: ModelDrafter, target: Model) -> None:
         super().__init__(target, list(range(drafter.vocab_size)))
-        self.model, self.max_depth = drafter.model, int(min(drafter.max_depth, MAX_TREE_ROWS))
+        self.model, self.max_depth = drafter.model, min(drafter.max_depth, MAX_TREE_ROWS)
 
     def hidden(self, tokens: Tensor, batch: Batch) -> Tensor:
         return self.model(tokens.clamp(max=len(self.tokens) - 1), batch)[0]

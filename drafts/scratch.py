@@ -1,4 +1,4 @@
-"""What drafters that run a model share: where their nodes' keys go, and how logits become offers."""
+"""What drafters that run a model share: where their nodes' keys go, and how logits become proposals."""
 
 import math
 from itertools import groupby
@@ -13,7 +13,7 @@ from draftwood.verify_kernels.interface import Ranking
 from draftwood.verify_kernels.noise import gumbel
 
 PROPOSALS = 5
-CONSIDERED = 12  # when sampling, noise may lift any of these into the offers
+CONSIDERED = 12  # when sampling, noise may lift any of these into the proposals
 
 
 class Scratch:

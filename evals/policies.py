@@ -15,13 +15,14 @@ import torch
 
 from draftwood.drafts.eagle3.checkpoint import Eagle3Checkpoint, load_head
 from draftwood.drafts.eagle3.drafter import Eagle3Drafter
+from draftwood.drafts.eagle3.model import Eagle3Model
 from draftwood.drafts.loader import build_engine
 from draftwood.drafts.ngram import NgramDrafter
 from draftwood.drafts.shipped import shipped_draft
 from draftwood.spec.config import DEFAULT_MODEL, EngineConfig
 from draftwood.spec.engine import Engine
 from draftwood.spec.errors import UserError
-from draftwood.spec.runners.eager import Runner
+from draftwood.spec.runners.eager import EagerRunner
 from draftwood.spec.scheduling.request import Request
 from draftwood.spec.speculation.controller import Controller
 from draftwood.spec.speculation.drafter import Drafter
@@ -41,7 +42,7 @@ class Policy:
     def beside(cls, own: Engine, drafters: list[Drafter], rows: int | None = None) -> "Policy":
         costs = deepcopy(own.runner.controller.costs)
         controller = Controller(DrafterSet(drafters), costs, rows, own.config.tree_width)
-        engine = Engine(own.config, own.info, Runner(own.model, controller))
+        engine = Engine(own.config, own.info, EagerRunner(own.model, controller))
         engine.pool = engine.scheduler.pool = own.pool
         return cls(engine)
 
@@ -60,7 +61,7 @@ class Policy:
 
 
 def head_drafter(engine: Engine, head: Eagle3Checkpoint) -> Eagle3Drafter:
-    return Eagle3Drafter(head, engine.model, engine.info.max_model_len, engine.config.tree_width, "int8")
+    return Eagle3Drafter(Eagle3Model(head, engine.model, engine.info.max_model_len, "int8"), engine.config.tree_width)
 
 
 def useless_head(engine: Engine, head: Eagle3Checkpoint) -> Drafter:
@@ -74,7 +75,7 @@ def useless_head(engine: Engine, head: Eagle3Checkpoint) -> Drafter:
 def usual_drafters(engine: Engine, head: Eagle3Checkpoint) -> list[Drafter]:
     """New ones, that find the engine's own head's keys in the pages of cached prompts."""
     drafter = head_drafter(engine, head)
-    [drafter.model] = (own.model for own in engine.runner.drafter_set.drafters if isinstance(own, Eagle3Drafter))
+    [drafter.model] = (own.model for own in engine.drafter_set.drafters if isinstance(own, Eagle3Drafter))
     return [NgramDrafter(), drafter]
 
 

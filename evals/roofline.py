@@ -15,13 +15,12 @@ from typing import TypeVar
 import torch
 
 from draftwood.drafts.loader import build_engine
+from draftwood.spec.build import dummy_pass
 from draftwood.spec.config import DEFAULT_MODEL, EngineConfig
 from draftwood.spec.engine import Engine
 from draftwood.spec.models.architecture import Architecture
 from draftwood.spec.models.model import Model
-from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.spec.scheduling.request import Request
-from draftwood.verify_kernels.batch import Batch, Rows
 from draftwood.verify_kernels.cpu.backend import CpuKernels
 
 K = TypeVar("K", bound=Hashable)
@@ -42,13 +41,7 @@ def in_turns(works: Mapping[K, Callable[[], object]], rounds: int) -> dict[K, fl
 
 
 def weight_count(arch: Architecture) -> int:
-    return arch.hidden_size * (arch.layer_rows + arch.vocab_size)
-
-
-def forward(model: Model, rows: int, keys: int) -> None:
-    batch = Batch.of([Rows.chain(range(pages_for(keys + rows)), keys, rows)], model.kernels.device)
-    hidden = model(list(range(rows)), batch)[0]
-    model.lm_head(hidden if rows < PROMPT_ROWS else hidden[-1:])
+    return arch.block_weight_count + arch.hidden_size * arch.vocab_size
 
 
 def print_bandwidth(engine: Engine, kernels: CpuKernels) -> None:
@@ -60,7 +53,7 @@ def print_bandwidth(engine: Engine, kernels: CpuKernels) -> None:
 
 
 def print_rows(model: Model) -> None:
-    for rows, seconds in in_turns({rows: partial(forward, model, rows, SHORT_KEYS) for rows in ROWS}, 30).items():
+    for rows, seconds in in_turns({rows: partial(dummy_pass, model, rows, SHORT_KEYS) for rows in ROWS}, 30).items():
         print(f"{rows:2} rows after {SHORT_KEYS} tokens: {1e3 * seconds:.1f} ms")
 
 
@@ -68,7 +61,7 @@ def print_growth(model: Model, max_len: int) -> None:
     """Only attention's work grows with the context, so its time is what a context adds to a pass."""
     usual = min(USUAL_KEYS, (max_len - PROMPT_ROWS) // 10)
     for rows, rounds in ((1, 100), (6, 50), (PROMPT_ROWS, 15)):
-        passes = {keys: partial(forward, model, rows, keys) for keys in (0, usual, 10 * usual)}
+        passes = {keys: partial(dummy_pass, model, rows, keys, rows == PROMPT_ROWS) for keys in (0, usual, 10 * usual)}
         bare_s, usual_s, long_s = in_turns(passes, rounds).values()
         print(
             f"{rows:3} rows: {1e3 * bare_s:.1f} ms, and {1e3 * (usual_s - bare_s):.1f} more after {usual} tokens, "

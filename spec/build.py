@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 
@@ -11,18 +12,19 @@ from draftwood.spec.engine import Engine
 from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.model import Model
-from draftwood.spec.runners.eager import Runner
+from draftwood.spec.runners.base import Runner
+from draftwood.spec.runners.eager import EagerRunner
 from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.spec.scheduling.request import ModelInfo, Request
 from draftwood.spec.speculation.controller import Controller
 from draftwood.spec.speculation.costs import StepCosts
-from draftwood.spec.speculation.drafter import Drafter
+from draftwood.spec.speculation.drafter import Observer
 from draftwood.spec.speculation.drafter_set import DrafterSet
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch, Rows
 from draftwood.verify_kernels.cpu.machine import free_memory_bytes
 from draftwood.verify_kernels.interface import KVCache
 
-log = logging.getLogger(__name__)
+log, progress = logging.getLogger(__name__), logging.getLogger("draftwood.progress")
 
 GB = 1 << 30
 CPU_POOL_BYTES = 2 * GB  # by default, or one whole context if that is more
@@ -56,7 +58,12 @@ def pool_pages(config: EngineConfig, device: torch.device, max_len: int, page_by
             raise UserError(f"kv_cache_gb is {config.kv_cache_gb:g}, but only {free / GB:.1f} GB of memory is free")
         return int(config.kv_cache_gb * GB // page_bytes)
     context_pages = pages_for(max_len + MAX_TREE_ROWS)
-    if on_gpu:
+    if on_gpu and config.gpu_memory_utilization:
+        total = torch.cuda.mem_get_info(device)[1]
+        allowed = config.gpu_memory_utilization * total - torch.cuda.memory_reserved(device)
+        if (size := min(allowed, free) - GPU_HEADROOM_BYTES) <= 0:
+            raise UserError(f"gpu_memory_utilization is {config.gpu_memory_utilization:g}, which leaves no KV pool")
+    elif on_gpu:
         size = max(0.9 * free - GPU_HEADROOM_BYTES, free / 2)
     else:
         size = min(max(CPU_POOL_BYTES, context_pages * page_bytes), free / 2)
@@ -65,7 +72,7 @@ def pool_pages(config: EngineConfig, device: torch.device, max_len: int, page_by
 
 @torch.inference_mode()
 def assemble(
-    config: EngineConfig, model: Model, drafters: Sequence[Drafter], draft: str, draft_models: Sequence[Paged] = ()
+    config: EngineConfig, model: Model, drafters: Sequence[Observer], draft: str, draft_models: Sequence[Paged] = ()
 ) -> Engine:
     checkpoint, paged = model.checkpoint, [model, *draft_models]
     max_len, page_bytes = context_length(config, checkpoint), sum(p.page_bytes(config.kv_cache_dtype) for p in paged)
@@ -88,6 +95,7 @@ def assemble(
         backend=model.kernels.name,
         draft=draft,
     )
+    progress.info("timing steps and warming up")
     engine = Engine(config, info, make_runner(config, model, drafters, max_len))
     engine.caches = [part.cache for part in paged]
     if max_len > 8:
@@ -100,19 +108,18 @@ def uses_graphs(config: EngineConfig, model: Model) -> bool:
     return model.kernels.name == "triton" and not config.eager and config.tensor_parallel_size == 1
 
 
-def make_runner(config: EngineConfig, model: Model, drafters: Sequence[Drafter], max_len: int) -> Runner:
+def make_runner(config: EngineConfig, model: Model, drafters: Sequence[Observer], max_len: int) -> Runner[Any]:
     if uses_graphs(config, model):
         from draftwood.spec.runners.cuda_graph.build import graph_runner  # needs Triton
 
         return graph_runner(config, model, drafters, max_len)
-    costs = time_steps(model, max_len)
-    return Runner(model, Controller(DrafterSet(drafters), costs, config.tree_rows, config.tree_width))
+    costs = StepCosts.measure(partial(dummy_pass, model), max(max_len, 16))
+    return EagerRunner(model, Controller(DrafterSet(drafters), costs, config.tree_rows, config.tree_width))
 
 
-def time_steps(model: Model, max_len: int) -> StepCosts:
-    def run(rows: int, keys: int) -> None:
-        batch = Batch.of([Rows.chain(range(pages_for(keys + rows)), keys, rows)], model.kernels.device)
-        model.lm_head(model([0] * rows, batch)[0])
-        model.kernels.synchronize()
-
-    return StepCosts.measure(run, max(max_len, 16))
+def dummy_pass(model: Model, rows: int, keys: int, prompt: bool = False) -> None:
+    """A pass to be timed, over one sequence with that many cached keys. A prompt needs logits for its last row only."""
+    batch = Batch.of([Rows.chain(range(pages_for(keys + rows)), keys, rows)], model.kernels.device)
+    hidden = model([0] * rows, batch)[0]
+    model.lm_head(hidden[-1:] if prompt else hidden)
+    model.kernels.synchronize()

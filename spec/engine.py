@@ -1,28 +1,34 @@
 """The one loop."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
+from draftwood.spec.accounting import Stopwatch, count_tokens, time_forward
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import RequestError
 from draftwood.spec.outputs import Output, Step, StepStats
-from draftwood.spec.runners.eager import Runner, Stopwatch
+from draftwood.spec.runners.base import Result, Runner
 from draftwood.spec.sampling.grammar import Grammars
 from draftwood.spec.scheduling.page_pool import PagePool
 from draftwood.spec.scheduling.request import ModelInfo, Request
-from draftwood.spec.scheduling.scheduler import Scheduler
+from draftwood.spec.scheduling.scheduler import Plan, Scheduler
 from draftwood.spec.scheduling.sequence import Sequence
+from draftwood.spec.speculation.tree import Tree
+from draftwood.verify_kernels.batch import MAX_TREE_ROWS
 from draftwood.verify_kernels.interface import KVCache
 
 
 class Engine:
-    def __init__(self, config: EngineConfig, info: ModelInfo, runner: Runner) -> None:
+    def __init__(self, config: EngineConfig, info: ModelInfo, runner: Runner[Any]) -> None:
         self.config, self.info, self.runner = config, info, runner
-        self.model, self.observers = runner.model, runner.drafter_set.observers
+        self.model, self.drafter_set = runner.model, runner.controller.drafter_set
+        self.observers = self.drafter_set.observers
+        self.max_depth = min(MAX_TREE_ROWS, self.model.architecture.shortest_window) - 1
         self.pool = PagePool(info.kv_pages)
-        device = runner.kernels.device.type
-        self.scheduler = Scheduler(config, self.pool, runner.controller.costs, device, runner.drafter_set.release)
+        device = self.model.kernels.device.type
+        self.scheduler = Scheduler(config, self.pool, runner.controller.costs, device, self.drafter_set.release)
         self.grammars = Grammars(self.model.checkpoint)
         self.sequences: dict[str, Sequence] = {}
         self.caches: list[KVCache] = []  # everything kept under the pool's page numbers: the target's, then drafters'
@@ -37,7 +43,7 @@ class Engine:
             raise RequestError("a request with this id is already running", "id")
         sequence = Sequence(request, self.info, self.grammars.start(request.grammar) if request.grammar else None)
         if len(sequence.tokens) > self.info.max_model_len:
-            raise RequestError("the resumed answer is longer than the context", "prompt")
+            raise RequestError("the resumed output is longer than the context", "prompt")
         self.sequences[request.id] = sequence
         self.scheduler.add(sequence)
 
@@ -52,31 +58,57 @@ class Engine:
         watch = Stopwatch(stats.stage_s)
         plan = self.scheduler.plan()
         watch.lap("plan")
-        results = self.runner.run(plan, stats, watch) if plan.decoding or plan.chunks else []
-        for sequence, computed, output in results:
-            self.scheduler.advance(sequence, computed)
+        results, saved_s = self.execute(plan, stats, watch) if plan.decoding or plan.chunks else ([], 0.0)
+        for commit, output, _ in results:
+            self.scheduler.advance(commit.sequence, len(commit.rows))
             if output and output.finish:
                 self.abort(output.request_id)
         watch.lap("commit")
+        stats.plain_s = sum(stats.stage_s.values()) + saved_s
         stats.running, stats.waiting = len(self.scheduler.running), len(self.scheduler.waiting)
         stats.used_pages, stats.preempted = self.pool.size - self.pool.free, plan.preempted
-        stats.dropped, self.runner.drafter_set.dropped = self.runner.drafter_set.dropped, []
+        stats.dropped, self.drafter_set.dropped = self.drafter_set.dropped, []
         return Step([result.output for result in results if result.output], stats)
+
+    def execute(self, plan: Plan, stats: StepStats, watch: Stopwatch) -> tuple[list[Result], float]:
+        """Also returns the seconds that speculation is estimated to have saved."""
+        runner, controller = self.runner, self.runner.controller
+        trees = [Tree(s, rows, min(self.max_depth, s.wanted - 1)) for s, rows in plan.decoding.items()]
+        state = runner.draft(trees, plan.chunks)
+        watch.lap("draft")
+        forward = runner.forward(state)
+        watch.lap("forward")
+        results = runner.accept(state)
+        watch.lap("accept")
+        runner.commit(state, results)
+        watch.lap("commit")
+        self.drafter_set.commit([result.commit for result in results], forward.aux_states)
+        watch.lap("draft")
+
+        paths = [result.path for result in results if result.path]
+        controller.learn(paths)
+        count_tokens(stats, paths, plan.chunks)
+        saved_s = time_forward(controller.costs, forward, paths, plan.chunks)
+        if self.drafter_set.drafters:  # on a GPU, the wait for the forward pass includes the draft's own passes
+            saved_s -= stats.stage_s["draft"] + max(stats.stage_s["forward"] - forward.seconds, 0)
+        for path in paths:
+            path[0].tree.dispose()
+        return results, saved_s
 
     def run(self, requests: Iterable[Request]) -> Iterator[Output]:
         """Each request's whole output, as it finishes. Requests are read only as there is room for them."""
-        unread, answers = iter(requests), dict[str, Output]()
+        unread, outputs = iter(requests), dict[str, Output]()
         try:
             while True:
-                while len(answers) < 2 * self.config.max_num_seqs and (request := next(unread, None)):
+                while len(outputs) < 2 * self.config.max_num_seqs and (request := next(unread, None)):
                     self.add(request)
-                    answers[request.id] = Output(request.id)
-                if not answers:
+                    outputs[request.id] = Output(request.id)
+                if not outputs:
                     return
                 for output in self.step().outputs:
-                    answers[output.request_id].extend(output)
+                    outputs[output.request_id].extend(output)
                     if output.finish:
-                        yield answers.pop(output.request_id)
+                        yield outputs.pop(output.request_id)
         finally:
-            for request_id in answers:
+            for request_id in outputs:
                 self.abort(request_id)

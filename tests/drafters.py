@@ -2,24 +2,12 @@
 
 import random
 
-from draftwood.spec.speculation.drafter import Proposal
+from draftwood.spec.speculation.drafter import Drafter, Proposal
 
 
-class Scripted:
-    aux_layers = ()
-    costly = False
-
-    def can_expand(self, node):
-        return True
-
+class Scripted(Drafter):
     def expand(self, nodes):
         return [self.guess(node) for node in nodes]
-
-    def commit(self, commits, states):
-        pass
-
-    def release(self, sequence):
-        pass
 
 
 class RandomDrafter(Scripted):

@@ -11,7 +11,7 @@ def make_engine(model, drafters=None, **settings):
     defaults = {"draft": "off", "device": "cpu", "threads": 1, "kv_cache_gb": 0.004}
     engine = build_engine(EngineConfig(model=str(model), **defaults | settings))
     if drafters is not None:
-        engine.runner.drafter_set.drafters[:] = drafters
+        engine.drafter_set.drafters[:] = drafters
     return engine
 
 

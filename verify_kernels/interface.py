@@ -12,6 +12,8 @@ from torch import Tensor
 
 from draftwood.verify_kernels.batch import Batch
 
+NO_WINDOW = 1 << 30  # longer than any context
+
 
 class Norm(NamedTuple):
     """An RMS norm."""
@@ -25,11 +27,18 @@ class AttentionSpec:
     heads: int
     kv_heads: int
     head_dim: int
-    rope: Tensor  # [positions, head_dim], float32, on the device: the cosines, then the sines
+    rope: Tensor | None  # [positions, head_dim], float32, on the device: the cosines, then the sines
     window: int | None = None  # trunk keys at or below `position - window` are hidden; a tree is shallower than this
     first_key: int = 0  # keys below this were never written
     q_norm: Norm | None = None  # over each head, before RoPE
     k_norm: Norm | None = None
+    late_window: int | None = None  # in place of `window`, for a row whose trunk is longer than that
+
+    @property
+    def windows(self) -> tuple[int, int]:
+        """`window` and `late_window`, as numbers that fit a kernel's integers."""
+        window = min(self.window or NO_WINDOW, NO_WINDOW)
+        return window, min(self.late_window or window, window)
 
 
 class SamplingMetadata(NamedTuple):
@@ -75,19 +84,33 @@ class Attention(Protocol):
 
 
 @dataclass
-class Block:
-    """A decoder layer. Its norms are inside `qkv` and `gate_up`."""
+class Sublayer:
+    """A chain of operations that ends by adding to the residual stream. The norm before it is inside `project`."""
 
-    qkv: Linear
-    attention: Attention
+    project: Linear
+    mix: Attention | None  # lets rows see each other. A feed-forward part has none
     out: Linear
-    gate_up: Linear
-    down: Linear
+
+    @property
+    def ops(self) -> list[Linear | Attention]:
+        return [op for op in (self.project, self.mix, self.out) if op is not None]
+
+    def inner(self, x: Tensor, batch: Batch) -> Tensor:
+        """What `out` reads."""
+        return self.project(x) if self.mix is None else self.mix(self.project(x), batch)
+
+
+@dataclass
+class Block:
+    """A decoder layer."""
+
+    mixer: Sublayer
+    feed_forward: Sublayer
 
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> None:
-        """Adds to `residual` in place. In a target model, `x` is the same tensor."""
-        self.out(self.attention(self.qkv(x), batch), residual)
-        self.down(self.gate_up(residual), residual)
+        """Adds to `residual` in place. The mixer reads `x`."""
+        self.mixer.out(self.mixer.inner(x, batch), residual)
+        self.feed_forward.out(self.feed_forward.inner(residual, batch), residual)
 
 
 @dataclass
@@ -99,12 +122,15 @@ class Stack:
     def __call__(
         self, x: Tensor, residual: Tensor, batch: Batch, aux_layers: Collection[int] = ()
     ) -> dict[int, Tensor]:
-        """Returns copies of the residual as each tapped block found it."""
+        """Returns copies of the residual as each of `aux_layers` found it.
+
+        The first block reads `x`, which in a target model is the same tensor as `residual`.
+        """
         states = {}
         for index, block in enumerate(self.blocks):
             if index in aux_layers:
                 states[index] = residual.clone()
-            block(x, residual, batch)
+            block(residual if index else x, residual, batch)
         return states
 
 
@@ -136,7 +162,8 @@ class Kernels(Protocol):
     ) -> Linear:
         """Prepare `norm(x) @ weight.T + bias` from a weight of [outputs, inputs], on any device.
 
-        A gated weight is a gate stacked on an up projection, and gives `silu(gate) * up`. A wide layer gives float32.
+        A gated weight is a gate stacked on an up projection, and gives `silu(gate) * up`.
+        The result has the back end's own type, unless `fp32_output` is set.
         """
 
     def fuse(self, blocks: Sequence[Block]) -> Stack:

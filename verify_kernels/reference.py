@@ -19,18 +19,22 @@ def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
 
 
 def gather(picks: Sequence[Pick], scale: Tensor | None, normed: Callable[[Tensor, Norm], Tensor]) -> Tensor:
-    parts = []
+    parts, device = [], picks[0].table.device
+    lists = {id(rows): rows for _, rows, _ in picks if isinstance(rows, list)}  # picks often share one
+    uploaded = {key: torch.tensor(rows, dtype=torch.int64, device=device) for key, rows in lists.items()}
     for table, rows, norm in picks:
-        index = torch.tensor(rows, dtype=torch.int64, device=table.device) if isinstance(rows, list) else rows
+        index = uploaded[id(rows)] if isinstance(rows, list) else rows
         part = table if index is None else table.index_select(0, index)
         parts.append(part.float() if norm is None else normed(part.float(), norm))
     joined = parts[0] if len(picks) == 1 and picks[0].rows is not None else torch.cat(parts, 1)
     return joined if scale is None else joined * scale
 
 
-def rotate(x: Tensor, rope: Tensor) -> Tensor:
-    """x is [rows, heads, head_dim] and rope is [rows, head_dim]."""
-    (a, b), (cos, sin) = x.chunk(2, -1), rope[:, None].chunk(2, -1)
+def rotate(x: Tensor, rope: Tensor | None, positions: Tensor) -> Tensor:
+    """x is [rows, heads, head_dim]."""
+    if rope is None:
+        return x
+    (a, b), (cos, sin) = x.chunk(2, -1), rope[positions, None].chunk(2, -1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
@@ -40,8 +44,8 @@ def visible(batch: Batch, rows: slice, spec: AttentionSpec) -> Tensor:
     bit = keys - batch.trunks[rows, None]
     on_branch = (batch.branches[rows, None] >> bit.clamp(0, MAX_TREE_ROWS - 1)) & 1 == 1
     on_trunk = (bit < 0) & (keys >= spec.first_key)
-    if spec.window is not None:
-        on_trunk &= keys > batch.positions[rows, None] - spec.window
+    window, late_window = spec.windows
+    on_trunk &= keys > batch.positions[rows, None] - torch.where(batch.trunks[rows, None] > window, late_window, window)
     return on_trunk | (on_branch & (bit >= 0) & (bit < MAX_TREE_ROWS))
 
 
@@ -83,14 +87,14 @@ class ReferenceAttention:
 
     def store(self, kv: Tensor, batch: Batch) -> None:
         k, v = kv.float().unflatten(1, (2, self.spec.kv_heads, -1)).unbind(1)
-        k = rotate(rms_norm(k, self.spec.k_norm), self.spec.rope[batch.positions])
+        k = rotate(rms_norm(k, self.spec.k_norm), self.spec.rope, batch.positions)
         self.slots[batch.slots] = torch.stack([k, v], 1)
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         spec, width = self.spec, self.spec.heads * self.spec.head_dim
         self.store(qkv[:, width:], batch)
         q = qkv[:, :width].unflatten(1, (spec.heads, -1))
-        q = rotate(rms_norm(q, spec.q_norm), spec.rope[batch.positions])
+        q = rotate(rms_norm(q, spec.q_norm), spec.rope, batch.positions)
         out = torch.zeros_like(q)
         for pages, (start, end) in zip(batch.pages, pairwise(batch.row_starts.tolist()), strict=True):
             seen = visible(batch, slice(start, end), spec)

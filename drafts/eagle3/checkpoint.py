@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from draftwood.drafts.card import CARD_FILE, EMBEDDING, fingerprint, read_card, write_card
+from draftwood.drafts.card import CARD_FILE, fingerprint, read_card, write_card
 from draftwood.drafts.eagle3.config import Eagle3Checkpoint, Eagle3Config
 from draftwood.drafts.eagle3.exchange import is_published, read_published
 from draftwood.drafts.weights_file import read_int8, read_tensors, write_int8
@@ -32,7 +32,7 @@ def is_head(folder: Path) -> bool:
 def load_head(name_or_folder: str | Path, target: Checkpoint | None = None) -> Eagle3Checkpoint:
     """Given the target, a published head that names no taps gets the usual ones. Without it they stay empty."""
     name = str(name_or_folder)
-    folder = find(name)
+    folder = find(name, pickles=True)
     if not is_head(folder):
         raise UserError(f"{name} is not an EAGLE-3 draft")
     try:
@@ -119,7 +119,7 @@ def check_target(head: Eagle3Checkpoint, target: Checkpoint) -> None:
 
 
 def target_fingerprint(target: Checkpoint) -> str:
-    return fingerprint(target.base.tensor(EMBEDDING))
+    return fingerprint(target.base.embedding())
 
 
 def _mismatch(head: Eagle3Checkpoint, target: Checkpoint, fault: str) -> UserError:

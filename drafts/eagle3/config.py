@@ -79,14 +79,15 @@ def default_aux_layers(layers: int) -> tuple[int, ...]:
 
 def new_config(shape: Architecture, rope_theta: float, max_positions: int) -> Eagle3Config:
     """One layer in the target's own shape, so that its keys fit the target's pages."""
+    mixer, mlp = shape.blocks[0]
     return Eagle3Config(
         hidden_size=shape.hidden_size,
         target_hidden_size=shape.hidden_size,
-        intermediate_size=shape.intermediate_size,
-        heads=shape.heads,
-        kv_heads=shape.kv_heads,
-        head_dim=shape.head_dim,
-        eps=shape.eps,
+        intermediate_size=mlp.intermediate_size,
+        heads=mixer.heads,
+        kv_heads=mixer.kv_heads,
+        head_dim=mixer.head_dim,
+        eps=shape.norm.eps,
         vocab_size=shape.vocab_size,
         aux_layers=default_aux_layers(shape.layers),
         rope_parameters={"rope_type": "default", "rope_theta": float(rope_theta)},

@@ -9,6 +9,7 @@ import torch
 from rich.table import Table
 
 from draftwood.drafts.eagle3.drafter import Eagle3Drafter
+from draftwood.drafts.eagle3.model import Eagle3Model
 from draftwood.evals.gpu.attention import attention_s
 from draftwood.evals.gpu.clock import bandwidth
 from draftwood.evals.gpu.random_model import LLAMA_8B, Case, RandomCheckpoint, drafting_engine, random_head
@@ -34,8 +35,8 @@ class Workload:
 
 
 def weight_bytes(model: Model) -> int:
-    layers = [model.lm_head, *(part for one in model.layers for part in (one.qkv, one.out, one.gate_up, one.down))]
-    return sum(layer.nbytes for layer in layers if isinstance(layer, TritonLinear))
+    ops = [op for block in model.stack.blocks for op in (*block.mixer.ops, *block.feed_forward.ops)]
+    return sum(op.nbytes for op in (*ops, model.lm_head) if isinstance(op, TritonLinear))
 
 
 @torch.inference_mode()
@@ -43,7 +44,7 @@ def benchmark(kernels: Kernels, work: Workload, quantize: str = "none", kv_dtype
     device, rate = kernels.device, bandwidth(kernels.device, work.bandwidth_bytes)
     try:
         peer_ms = [f"{1e3 * s:.2f}" for s in transformers_s(work.model, device, list(work.steps), work.repeats)]
-    except torch.OutOfMemoryError:  # a card that holds only the quantised model
+    except torch.OutOfMemoryError:  # a GPU that holds only the quantised model
         peer_ms = ["no memory"] * len(work.steps)
     gc.collect()
 
@@ -52,12 +53,14 @@ def benchmark(kernels: Kernels, work: Workload, quantize: str = "none", kv_dtype
     model = Model(checkpoint, kernels, max_len, quantize)
     table = Table("sequences", "rows", "context", "ours", "masked SDPA", "FlexAttention", title="Attention, in µs")
     for case in work.attention:
-        ours_s, *peers_s = attention_s(kernels, model.layers[0].spec, case, work.repeats)
+        ours_s, *peers_s = attention_s(kernels, model.layers[0][0].spec, case, work.repeats)
         table.add_row(*map(str, case), f"{1e6 * ours_s:.0f}", *(f"{1e6 * s:.0f} ({s / ours_s:.1f}x)" for s in peers_s))
     yield table
 
     config = EngineConfig(kv_cache_dtype=kv_dtype, tree_rows=guesses + 1)
-    engine = drafting_engine(config, model, Eagle3Drafter(random_head(checkpoint), model, max_len, 4, "none"))
+    engine = drafting_engine(
+        config, model, Eagle3Drafter(Eagle3Model(random_head(checkpoint), model, max_len, "none"), 4)
+    )
     assert isinstance(engine.runner, GraphRunner)
     table = Table("sequences", "rows", "context", "ours", "over floor", "transformers", title="Verify pass, in ms")
     table.caption = f"The floor is reading the weights and keys once, at the measured {rate / 1e9:,.0f} GB/s."
@@ -73,7 +76,7 @@ def benchmark(kernels: Kernels, work: Workload, quantize: str = "none", kv_dtype
     table.caption = f"Steps are measured. Acceptance is assumed: a chain of {guesses} guesses, each right that often."
     loads = [case for case in work.loads if 2 * case.pages <= engine.pool.size]
     drafted_s = [engine_step_s(engine, case.sequences, case.context, work.repeats) for case in loads]
-    engine.runner.drafter_set.drafters.clear()
+    engine.drafter_set.drafters.clear()
     for (sequences, _, context), step_s in zip(loads, drafted_s, strict=True):
         plain = sequences / engine_step_s(engine, sequences, context, work.repeats)
         gains = (sum(chance**depth for depth in range(guesses + 1)) for chance in GUESS_CHANCES)

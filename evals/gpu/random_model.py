@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +19,9 @@ from draftwood.evals.selftest.kernels import random_tree
 from draftwood.spec.build import assemble
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.engine import Engine
-from draftwood.spec.models.architecture import Architecture
 from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.models.families import architecture_of
+from draftwood.spec.models.generation_config import GenerationConfig
 from draftwood.spec.models.model import Model
 from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, Rows
@@ -77,22 +77,18 @@ def random_weight(name: str, shape: tuple[int, ...], device: torch.device) -> Te
 @dataclass
 class RandomCheckpoint(Checkpoint):
     device: torch.device | str = "cpu"
-    extras: bool = False  # Qwen2's biases, and Qwen3's q and k norms
 
     @classmethod
     def shaped(cls, settings: dict[str, Any], device: torch.device | str = "cpu") -> "RandomCheckpoint":
-        """`settings` are those of transformers' `LlamaConfig`."""
-        from transformers import LlamaConfig
+        """`settings` are those of a transformers config, which is Llama's unless they name a `model_type`."""
+        from transformers import AutoConfig
 
-        with TemporaryDirectory() as folder:
-            LlamaConfig(**settings).save_pretrained(folder)
-            architecture = Architecture.read(Path(folder), "random")
-        return cls("random", Path(), Path(), architecture, {"eos_token_id": None}, {}, device=device)
+        architecture = architecture_of(AutoConfig.for_model(**{"model_type": "llama"} | settings))
+        return cls("random", Path(), Path(), architecture, GenerationConfig(), {}, device=device)
 
-    def has(self, name: str) -> bool:
-        if name.endswith(("q_proj.bias", "q_norm.weight", "k_norm.weight")):
-            return self.extras
-        return not name.endswith("bias")
+    @property
+    def eos_tokens(self) -> frozenset[int]:
+        return frozenset()
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return random_weight(name, shape, torch.device(self.device)).to(self.architecture.dtype)

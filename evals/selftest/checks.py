@@ -12,6 +12,7 @@ from draftwood.verify_kernels.interface import Kernels
 
 ROUNDING = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 QUANTISING = {"int8": 0.02, "fp8": 0.05, "int4": 0.2}
+LATE_WINDOW = {"window": 140, "late_window": 70}
 ROLES = {
     "qkv": "norm, product and bias",
     "gate": "norm, product and gate",
@@ -40,6 +41,7 @@ def checks(kernels: Kernels) -> Iterator[Check]:
     yield Check("RoPE, tree attention and commit", rounding, attention)
     yield Check("the same on a long context", rounding, partial(attention, ((1500, 3),), heads=(4, 1, 128)))
     yield Check("the same with a window and q, k norms", rounding, partial(attention, normed=True, window=70))
+    yield Check("the same with no RoPE and a late window", rounding, partial(attention, rotates=False, **LATE_WINDOW))
     yield Check("int8 KV cache", 0.03 + rounding, partial(attention, kv_dtype="int8"))
     yield Check("fp8 KV cache", 0.09 + rounding, partial(attention, kv_dtype="fp8"))
     yield Check("sampling and ranking", 0.0, partial(sampling_error, kernels))

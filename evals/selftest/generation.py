@@ -7,6 +7,7 @@ import torch
 
 from draftwood.drafts.draft_model import ModelDrafter
 from draftwood.drafts.eagle3.drafter import Eagle3Drafter
+from draftwood.drafts.eagle3.model import Eagle3Model
 from draftwood.evals.gpu.random_model import TINY, RandomCheckpoint, drafting_engine, random_head
 from draftwood.evals.selftest.kernels import REFERENCE
 from draftwood.spec.config import EngineConfig
@@ -26,7 +27,7 @@ def generation_error(kernels: Kernels, draft: str, tokens: int = 40, settings: d
     checkpoint = RandomCheckpoint.shaped(settings)
     model, drafter = Model(checkpoint, kernels, MAX_LEN), None
     if draft == "head":
-        drafter = Eagle3Drafter(random_head(checkpoint), model, MAX_LEN, 4, "none")
+        drafter = Eagle3Drafter(Eagle3Model(random_head(checkpoint), model, MAX_LEN, "none"), 4)
     config = EngineConfig(max_model_len=MAX_LEN, max_num_seqs=2, max_step_rows=32, kv_cache_gb=0.002, tree_rows=4)
     itself = ModelDrafter(Model(checkpoint, kernels, MAX_LEN), checkpoint.architecture.vocab_size, 4)
     engine = drafting_engine(config, model, drafter or itself)
@@ -38,7 +39,7 @@ def generation_error(kernels: Kernels, draft: str, tokens: int = 40, settings: d
     }
     outputs = list(engine.run(requests.values()))
     accepted = any("model" in output.sources for output in outputs)
-    if len(engine.runner.drafter_set.drafters) < 2 or not (accepted or drafter):
+    if len(engine.drafter_set.drafters) < 2 or not (accepted or drafter):
         return math.inf
     reference = Model(checkpoint, REFERENCE, MAX_LEN)
     reference.allocate(MAX_LEN)

@@ -65,6 +65,7 @@ def attention_error(
     kv_dtype: str = "auto",
     heads: tuple[int, int, int] = (6, 2, 64),
     normed: bool = False,
+    rotates: bool = True,
     **options: Any,
 ) -> float:
     """A prompt for each (context, rows), a tree on it, and a token after each tree's last path has been committed.
@@ -88,13 +89,15 @@ def attention_error(
         passes[2].append(Rows.chain(pages, context + len(path), 1))
     width = (q_heads + 2 * kv_heads) * head_dim
     inputs = [torch.randn(sum(len(rows.trunks) for rows in batch), width) for batch in passes]
-    spec = AttentionSpec(*heads, rope_table(max(counts) * PAGE_TOKENS, head_dim), **options)
+    rope = rope_table(max(counts) * PAGE_TOKENS, head_dim)
+    spec = AttentionSpec(*heads, None, **options)
     q_norm, k_norm = (random_norm(head_dim), random_norm(head_dim)) if normed else (None, None)
 
     def run(on: Kernels, storage: str) -> Tensor:
         cache, device = on.kv_cache(2, sum(counts), kv_heads, head_dim, storage), on.device
         cache.data.fill_(math.nan if cache.data.is_floating_point() else -1)
-        placed = replace(spec, rope=spec.rope.to(device), q_norm=moved(q_norm, device), k_norm=moved(k_norm, device))
+        table = rope.to(device) if rotates else None
+        placed = replace(spec, rope=table, q_norm=moved(q_norm, device), k_norm=moved(k_norm, device))
         attend = cache.attention(1, placed)
         prompts, tree, token = ((x.to(device), Batch.of(rows, device)) for x, rows in zip(inputs, passes, strict=True))
         results = [attend(*prompts), attend(*tree)]

@@ -1,10 +1,9 @@
-"""Build every variant of every kernel, by stepping a model of the 8B shape on a card that is not there."""
-
-from dataclasses import replace
+"""Build every variant of every kernel, by stepping a model of the 8B shape on a GPU that is not there."""
 
 import torch
 
 from draftwood.drafts.eagle3.drafter import Eagle3Drafter
+from draftwood.drafts.eagle3.model import Eagle3Model
 from draftwood.drafts.on_device import DeviceEagle3Drafter
 from draftwood.evals.gpu.random_model import LLAMA_8B, Case, RandomCheckpoint, random_head
 from draftwood.spec.models.model import Model
@@ -16,13 +15,14 @@ from draftwood.spec.runners.cuda_graph.tree_builder import DeviceTreeBuilder
 from draftwood.verify_kernels.triton.backend import TritonKernels
 from draftwood.verify_kernels.triton.offline import OfflineDevice
 
-# Weights, KV cache, and whether the model has biases and q and k norms.
-SETTINGS = (
-    ("none", "auto", False),
-    ("none", "fp8", True),
-    ("fp8", "auto", False),
-    ("int8", "fp8", True),
-    ("int4", "auto", False),
+LLAMA, NO_ROPE = {"model_type": "llama"}, {"model_type": "smollm3", "no_rope_layers": [0]}
+NORMED = {"model_type": "qwen3", "attention_bias": True}  # norms on q and k, and biases
+SETTINGS = (  # weights, KV cache and family
+    ("none", "auto", LLAMA),
+    ("none", "fp8", NORMED),
+    ("fp8", "auto", NO_ROPE),
+    ("int8", "fp8", NORMED),
+    ("int4", "auto", LLAMA),
 )
 CASES = (Case(1, 1, 512), Case(1, 64, 512), Case(1, 512, 0))  # one for each size of tile
 MAX_LEN = 1024
@@ -32,10 +32,11 @@ MAX_LEN = 1024
 def build_variants(gpu: OfflineDevice, dtype: torch.dtype) -> None:
     """Meta tensors have no values, so this also fails if a pass tries to read one."""
     kernels = TritonKernels("meta", dtype, gpu)
-    checkpoint = RandomCheckpoint.shaped(LLAMA_8B | {"num_hidden_layers": 1, "dtype": dtype}, kernels.device)
-    for quantize, kv_dtype, extras in SETTINGS:
-        model = Model(replace(checkpoint, extras=extras), kernels, MAX_LEN, quantize)
-        head = Eagle3Drafter(random_head(checkpoint, kernels.device), model, MAX_LEN, 4, "none")
+    for quantize, kv_dtype, family in SETTINGS:
+        settings = LLAMA_8B | family | {"num_hidden_layers": 1, "dtype": dtype}
+        checkpoint = RandomCheckpoint.shaped(settings, kernels.device)
+        model = Model(checkpoint, kernels, MAX_LEN, quantize)
+        head = Eagle3Drafter(Eagle3Model(random_head(checkpoint, kernels.device), model, MAX_LEN, "none"), 4)
         for part in (model, head.model):
             part.allocate(MAX_LEN, kv_dtype)
         inputs = InputBuffers(kernels.device, 1, 512, MAX_LEN)

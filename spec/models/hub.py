@@ -1,50 +1,68 @@
-"""Finding a model's files. Importing this does not import torch."""
+"""Finding a model's files, in a folder or on the hub. Importing this does not import torch."""
 
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
 from draftwood.spec.errors import UserError
 
 SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
-SKIPPED = ("*/*", "consolidated*")  # other copies of the same weights
+SAFETENSORS = ("*.safetensors",)
+PICKLES = ("pytorch_model*.bin", "adapter_model.bin")
+# Other copies of the same weights lie in subfolders. The pattern spares `additional_chat_templates/*.jinja`.
+SKIPPED = ("*/*.json", "*/*.safetensors", "*/*.bin", "consolidated*")
+
+# The commit that each hub name first resolved to. It holds for the life of the process, and a server passes it on to
+# the engines that it starts, so that none of them loads other weights.
+commits: dict[str, str] = {}
 
 
-def find(name_or_folder: str | Path, weights: bool = True) -> Path:
-    """A local folder, downloaded first if the name is the hub's."""
+def find(name_or_folder: str | Path, weights: bool = True, pickles: bool = False) -> Path:
+    """A local folder, downloaded first if the name is the hub's: `org/name` or `org/name@revision`.
+
+    With `pickles`, weights are fetched as `.bin` files where there are no safetensors.
+    """
     name, path = str(name_or_folder), Path(name_or_folder).expanduser()
     if name and path.is_dir():
         return path
     if path.is_file():
         raise UserError(f"{name} is a file; name the folder that holds config.json and the safetensors weights")
-    if not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
+    if not name or name.startswith((".", "/", "~")) or name.partition("@")[0].count("/") > 1:
         raise UserError(f"there is no folder {name!r}")
-    return download(name, weights)
+    folder = snapshot(name, commits.get(name), SMALL_FILES)
+    commit = commits.setdefault(name, folder.name)
+    if weights:
+        snapshot(name, commit, SAFETENSORS, quiet=any(folder.glob("*.safetensors")))
+        if pickles and not any(folder.glob("*.safetensors")):
+            snapshot(name, commit, PICKLES, quiet=any(folder.glob("*.bin")))
+    return folder
+
+
+def at_revision(name: str, revision: str | None) -> str:
+    """As in transformers, a folder ignores the revision."""
+    return f"{name}@{revision}" if revision and not Path(name).expanduser().exists() else name
 
 
 @cache
-def download(name: str, weights: bool) -> Path:
+def snapshot(name: str, commit: str | None, patterns: tuple[str, ...], quiet: bool = True) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+    from huggingface_hub.utils import disable_progress_bars
 
-    patterns = [*SMALL_FILES, "*.safetensors"] if weights else list(SMALL_FILES)
+    repo, _, revision = name.partition("@")
     try:
-        if quiet := not weights or has_weights(name):
-            disable_progress_bars()
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=list(SKIPPED)))
+        with disable_progress_bars() if quiet else nullcontext():
+            return Path(
+                snapshot_download(
+                    repo,
+                    revision=commit or revision or None,
+                    allow_patterns=list(patterns),
+                    ignore_patterns=list(SKIPPED),
+                )
+            )
     except Exception as error:  # each HTTP library has its own family of errors
+        # Offline, the cache may lack files that nothing reads. One that is needed is reported where it is opened.
+        if cached := getattr(error, "snapshot_path", None):
+            return Path(cached)
         status = getattr(getattr(error, "response", None), "status_code", None)
         reason = f"it answered {status}; a gated model needs `hf auth login`" if status else type(error).__name__
         raise UserError(f"{name} is not a folder, and could not be fetched from the hub ({reason})") from None
-    finally:
-        if quiet:
-            enable_progress_bars()
-
-
-def has_weights(name: str) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        config = try_to_load_from_cache(name, "config.json")
-    except ValueError:
-        return False
-    return isinstance(config, str) and any(Path(config).parent.glob("*.safetensors"))

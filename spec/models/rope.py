@@ -10,6 +10,10 @@ from draftwood.spec.errors import UserError
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS
 
 
+def head_dim_of(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
 @dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]  # head_dim / 2 of them
@@ -17,13 +21,13 @@ class Rope:
     max_positions: int
 
     @classmethod
-    def of(cls, config: Any, name: str) -> "Rope":
+    def of(cls, config: Any, name: str = "it") -> "Rope":
         """`config` is transformers'."""
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
         settings, positions = config.rope_parameters, config.max_position_embeddings
         kind = settings.get("rope_type", "default")
-        dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        dim = head_dim_of(config)
         if settings.get("partial_rotary_factor", 1) != 1:
             raise UserError(f"{name} rotates only part of each head (partial_rotary_factor), which is not supported")
         if kind in ("default", "dynamic"):  # dynamic scaling starts past max_position_embeddings, where we stop

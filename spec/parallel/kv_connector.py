@@ -19,7 +19,7 @@ from draftwood.verify_kernels.batch import PAGE_TOKENS
 
 class KVConnector:
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.info, self.pool = engine, engine.info, engine.pool
+        self.engine, self.info, self.pool, self.grammars = engine, engine.info, engine.pool, engine.grammars
         self.exports: dict[str, Export] = {}
         self.receipts: list[Output] = []
         self.caches = engine.caches

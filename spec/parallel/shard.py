@@ -1,80 +1,39 @@
 """One rank's part of a model: some KV heads with their query heads, and a slice of each MLP."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from draftwood.spec.errors import UserError
-from draftwood.spec.models.architecture import Architecture
 from draftwood.spec.models.checkpoint import Checkpoint
-from draftwood.spec.models.model import Layer, Model
-from draftwood.verify_kernels.interface import Kernels, Linear
-
-QUANTIZATION_BLOCK = 128  # MLPs are cut at multiples of this where they allow it
+from draftwood.spec.models.layers import Layer
+from draftwood.spec.models.model import Model
+from draftwood.verify_kernels.interface import Kernels, Linear, Sublayer
 
 
 def check_ranks(checkpoint: Checkpoint, ranks: int) -> None:
-    if ranks > (most := checkpoint.architecture.kv_heads):
+    if ranks > (most := checkpoint.architecture.kv_shape[0]):
         raise UserError(f"tensor_parallel_size is {ranks}, but {checkpoint.name} has only {most} KV heads to share out")
-
-
-def portion(count: int, rank: int, ranks: int) -> range:
-    """Rank 0's is never the smaller, so a KV pool that fits there fits on every rank."""
-    size, extra = divmod(count, ranks)
-    start = rank * size + min(rank, extra)
-    return range(start, start + size + (rank < extra))
-
-
-def cuts(arch: Architecture, rank: int, ranks: int) -> dict[str, tuple[int, int, slice]]:
-    """For each projection: the dimension that is cut, its whole size, and this rank's slice of it."""
-
-    def cut(count: int, unit: int) -> tuple[int, slice]:
-        own = portion(count, rank, ranks)
-        return count * unit, slice(own.start * unit, own.stop * unit)
-
-    block = math.gcd(arch.intermediate_size, QUANTIZATION_BLOCK)
-    block = block if arch.intermediate_size >= block * ranks else 1
-    q, kv = cut(arch.kv_heads, arch.heads // arch.kv_heads * arch.head_dim), cut(arch.kv_heads, arch.head_dim)
-    inner = cut(arch.intermediate_size // block, block)
-    by_output = {"q_proj": q, "k_proj": kv, "v_proj": kv, "gate_proj": inner, "up_proj": inner}
-    return {name: (0, *span) for name, span in by_output.items()} | {"o_proj": (1, *q), "down_proj": (1, *inner)}
 
 
 @dataclass(kw_only=True)
 class Shard(Checkpoint):
-    """Looks like the checkpoint of a narrower model. Tensors are mapped from their files, so only the slice is read."""
+    """The checkpoint of a narrower model. Tensors are mapped from their files, so only the slices are read."""
 
-    whole: Checkpoint
     rank: int
     ranks: int
 
     @classmethod
     def of(cls, whole: Checkpoint, rank: int, ranks: int) -> "Shard":
-        arch = whole.architecture
-        kv_heads, inner = len(portion(arch.kv_heads, rank, ranks)), cuts(arch, rank, ranks)["up_proj"][2]
-        narrow = replace(
-            arch,
-            kv_heads=kv_heads,
-            heads=kv_heads * arch.heads // arch.kv_heads,
-            intermediate_size=inner.stop - inner.start,
-        )
-        return replace(cls(**vars(whole), whole=whole, rank=rank, ranks=ranks), architecture=narrow)
+        parts = {field.name: getattr(whole, field.name) for field in fields(whole)}
+        return replace(cls(**parts, rank=rank, ranks=ranks), architecture=whole.architecture.shard(rank, ranks))
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        *_, module, kind = name.split(".")
-        if self.rank and module in ("embed_tokens", "lm_head"):  # only rank 0 embeds tokens and draws them
-            return torch.zeros(1, self.architecture.hidden_size)
-        if (cut := cuts(self.whole.architecture, self.rank, self.ranks).get(module)) is None:
-            return self.whole.tensor(name, *shape)
-        dimension, size, own = cut
-        if kind == "bias" and dimension == 1:  # the ranks' results are summed, so one alone adds it
-            return self.whole.tensor(name, *shape) * (self.rank == 0)
-        tensor = self.whole.tensor(name, *shape[:dimension], size, *shape[dimension + 1 :])
-        return tensor[:, own] if dimension else tensor[own]
+    def token_table(self, module: str, twin: str) -> Tensor:
+        """Only rank 0 embeds tokens and samples them."""
+        return torch.zeros(1, self.architecture.hidden_size) if self.rank else super().token_table(module, twin)
 
 
 @dataclass
@@ -105,6 +64,6 @@ class ShardModel(Model):
         self.place = shard.rank, shard.ranks
         super().__init__(shard, kernels, max_len, quantize)
 
-    def load_layer(self, prefix: str, window: int | None) -> Layer:
-        layer = super().load_layer(prefix, window)
-        return replace(layer, out=SummedLinear(layer.out, *self.place), down=SummedLinear(layer.down, *self.place))
+    def bind(self, layer: Layer, index: int) -> Sublayer:
+        sublayer = super().bind(layer, index)
+        return replace(sublayer, out=SummedLinear(sublayer.out, *self.place))

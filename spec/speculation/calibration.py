@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from draftwood.spec.speculation.tree import Node
 
 FIRST_EVIDENCE, MOST_EVIDENCE = 3.0, 200.0  # a fit moves fast at first, and never stops moving
-LEAST_SLOPE = 0.1  # so that a drafter's own order of its offers always stands
+LEAST_SLOPE = 0.1  # so that a drafter's own order of its proposals always stands
 
 
 class Fit:
@@ -15,9 +15,9 @@ class Fit:
 
     __slots__ = ("evidence", "weights")
 
-    def __init__(self, offered: list[bool]) -> None:
-        self.weights = [sum(offered) - 1.0, *(1.0 if own else 0.5 for own in offered)]
-        self.evidence = [FIRST_EVIDENCE, *(4 * FIRST_EVIDENCE for _ in offered)]
+    def __init__(self, proposed: list[bool]) -> None:
+        self.weights = [sum(proposed) - 1.0, *(1.0 if own else 0.5 for own in proposed)]
+        self.evidence = [FIRST_EVIDENCE, *(4 * FIRST_EVIDENCE for _ in proposed)]
 
     def chance(self, clues: list[float]) -> float:
         return 1 / (1 + math.exp(min(-sum(map(float.__mul__, self.weights, clues)), 30)))
@@ -34,7 +34,7 @@ class Fit:
 class Calibration:
     def __init__(self) -> None:
         self.fits: dict[Hashable, Fit] = {}
-        self.hit_rates: defaultdict[str, float] = defaultdict(lambda: 0.7)  # how often a drafter offers the token
+        self.hit_rates: defaultdict[str, float] = defaultdict(lambda: 0.7)  # how often a drafter proposes the token
 
     def rate(self, parent: Node) -> None:
         """Set the chance and path probability of the node's children."""
@@ -44,7 +44,7 @@ class Calibration:
             parent.depth > 0,
             *parent.asked,
         )
-        # A drafter that did not offer a token speaks against it, the more so the surer it is of the others.
+        # A drafter that did not propose a token speaks against it, the more so the surer it is of the others.
         doubts = dict.fromkeys(parent.asked, 1.0)
         for node in children:
             for name, confidence in node.proposals.items():

@@ -1,7 +1,8 @@
 """Growing the batch's trees, and deciding how much of them to verify.
 
-Time has a price in tokens: the rate at which the batch has lately been decoding. A draft pass or a row is bought only
-if the tokens expected from it exceed that price, so trees shrink to nothing as the batch fills or the drafts fail.
+A draft pass or a tree node is added only if it raises the expected tokens per second, so trees shrink to nothing as the
+batch fills or the drafts fail. To compare the two, seconds are converted to tokens at a `price`: the rate at which the
+batch has lately been decoding.
 """
 
 import heapq
@@ -17,7 +18,7 @@ from draftwood.spec.speculation.drafter_set import DrafterSet
 from draftwood.spec.speculation.tree import Node, Tree
 
 LEAST_PATH_PROB = 0.02
-LONG_SHOT = 0.5  # a model's offer is ignored if, at its word, it would earn less than this share of its row's price
+LONG_SHOT = 0.5  # a model's proposal is ignored if, by its own confidence, it would repay less than this share of a row
 PROBE_STEPS = 24  # a drafter that is not worth running still guesses this often, so that its return is noticed
 PROBE_NODES = 4
 LOOKAHEAD = 1.6  # a pass also opens the way to deeper ones
@@ -50,7 +51,7 @@ class Controller:
         if self.fixed_rows:
             chosen = [node for tree in trees for node in candidates[tree]]
         else:
-            chosen = self.buy(candidates, len(trees) + other_rows, price)
+            chosen = self.select(candidates, len(trees) + other_rows, price)
         for node in chosen:
             node.tree.verify(node)
         self.rows += 0.2 * (1 + len(chosen) / len(trees) - self.rows)
@@ -69,7 +70,7 @@ class Controller:
         return min(tree.room, self.fixed_rows or tree.room) - 1
 
     def row_cost_s(self, base: int, usual: float) -> float:
-        """What a row costs among those that are usually bought. The slope above them would rule out free rows.
+        """What a row costs among those that are usually verified. The slope above them would rule out free rows.
 
         Rows do not get cheaper as a batch fills, so a gentle slope after a steep one is only noise in the timings.
         """
@@ -88,7 +89,7 @@ class Controller:
         candidates: dict[Tree, list[Node]] = {tree: [] for tree in trees}
         frontier = [tree.root for tree in trees if self.most_nodes(tree) > 0 and tree.max_depth > 0]
         while frontier:
-            self.drafter_set.each(self.ask, frontier, price, floors)
+            self.drafter_set.each(self.drafter_set.on_host, self.ask, frontier, price, floors)
             parents, frontier = [node for node in frontier if node.children], []
             for tree, siblings in groupby(parents, attrgetter("tree")):
                 born: list[Node] = []
@@ -114,7 +115,7 @@ class Controller:
         for node, proposals in zip(nodes, drafter.expand(nodes), strict=True):
             node.asked.append(name)
             least = 0.0
-            if drafter.costly and not self.fixed_rows:  # the best offer stands, in case the drafter is too modest
+            if drafter.costly and not self.fixed_rows:  # the best proposal stands, in case the drafter is too modest
                 least = min(
                     LONG_SHOT * floors[node.tree] / node.path_prob, max(map(confidence_of, proposals), default=0.0)
                 )
@@ -143,7 +144,7 @@ class Controller:
                 return nodes[:PROBE_NODES]
         return []
 
-    def buy(self, candidates: dict[Tree, list[Node]], base_rows: int, price: float) -> list[Node]:
+    def select(self, candidates: dict[Tree, list[Node]], base_rows: int, price: float) -> list[Node]:
         """The best nodes of the whole batch, at the best budget. Cost rises in stairs, so every budget is compared."""
         worth = {
             node: node.path_prob - price * self.costs.row_s(tree.position)

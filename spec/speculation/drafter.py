@@ -1,5 +1,6 @@
 """How drafters, and anything else that follows the target's work, plug into the engine."""
 
+from abc import abstractmethod
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -17,14 +18,18 @@ class Commit(NamedTuple):
 
 
 class Observer(Protocol):
+    """Follows the target's work. A subclass overrides the hooks that it needs."""
+
     name: str
-    aux_layers: tuple[int, ...]  # the layers whose inputs it needs
+    aux_layers: tuple[int, ...] = ()  # the layers whose inputs it reads
 
     def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
-        """Called after every step. `states[tap]` is [rows, hidden]."""
+        """Called after every step. `states[layer]` is [rows, hidden]."""
+        return
 
     def release(self, sequence: Sequence) -> None:
         """The sequence has finished, or is about to lose its pages. It may come back, from any earlier position."""
+        return
 
 
 class Proposal(NamedTuple):
@@ -32,10 +37,14 @@ class Proposal(NamedTuple):
     confidence: float  # the drafter's own guess at the chance, from 0 to 1; the controller calibrates it
 
 
-class Drafter(Observer, Protocol):
-    costly: bool  # whether a call to `expand` runs a model
+class Drafter(Observer):
+    """Proposes tokens when the controller asks."""
 
-    def can_expand(self, node: Node) -> bool: ...
+    costly = False  # whether a call to `expand` runs a model
 
+    def can_expand(self, node: Node) -> bool:
+        return True
+
+    @abstractmethod
     def expand(self, nodes: list[Node]) -> list[list[Proposal]]:
         """Guess the token after each node. All have one depth, and the nodes of one tree are neighbours."""

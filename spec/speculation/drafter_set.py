@@ -1,9 +1,9 @@
-"""The drafters and observers of one engine. Answers never depend on them, so one that fails is simply dropped."""
+"""The drafters and observers of one engine. Outputs never depend on them, so one that fails is simply dropped."""
 
 import logging
 import traceback
 from collections.abc import Callable, Iterable
-from typing import Concatenate, ParamSpec
+from typing import Concatenate, ParamSpec, TypeVar
 
 from torch import Tensor
 
@@ -13,27 +13,36 @@ from draftwood.spec.speculation.drafter import Commit, Drafter, Observer
 
 log = logging.getLogger(__name__)
 
+D = TypeVar("D", bound=Observer)
 P = ParamSpec("P")
 
 
 class DrafterSet:
-    def __init__(self, drafters: Iterable[Drafter]) -> None:
-        self.drafters = sorted(drafters, key=lambda drafter: drafter.costly)  # a free guess may spare a pass
+    def __init__(self, drafters: Iterable[Observer]) -> None:
+        """A drafter that runs in CUDA graphs is no `Drafter`: the host never asks it for proposals."""
+        # A free guess may spare a pass, so those come first.
+        self.drafters = sorted(drafters, key=lambda drafter: isinstance(drafter, Drafter) and drafter.costly)
         self.observers: list[Observer] = []  # these are the caller's own, and their errors are raised
         self.dropped: list[str] = []  # names that no step has reported yet
 
     @property
     def aux_layers(self) -> set[int]:
-        return {layer for follower in (*self.drafters, *self.observers) for layer in follower.aux_layers}
+        return {layer for observer in (*self.drafters, *self.observers) for layer in observer.aux_layers}
 
-    def each(self, work: Callable[Concatenate[Drafter, P], None], *args: P.args, **kwargs: P.kwargs) -> None:
-        for drafter in tuple(self.drafters):
+    @property
+    def on_host(self) -> list[Drafter]:
+        return [drafter for drafter in self.drafters if isinstance(drafter, Drafter)]
+
+    def each(
+        self, drafters: Iterable[D], work: Callable[Concatenate[D, P], None], *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        for drafter in tuple(drafters):
             try:
                 work(drafter, *args, **kwargs)
             except Exception as error:
                 self.drop(drafter, error)
 
-    def drop(self, drafter: Drafter, error: Exception) -> None:
+    def drop(self, drafter: Observer, error: Exception) -> None:
         self.drafters.remove(drafter)
         self.dropped.append(drafter.name)
         place = traceback.extract_tb(error.__traceback__)[-1]
@@ -41,11 +50,11 @@ class DrafterSet:
         log.error("dropped the %s drafter: %s at %s:%s", drafter.name, reason, place.filename, place.lineno)
 
     def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
-        self.each(lambda drafter: drafter.commit(commits, states))
+        self.each(self.drafters, lambda drafter: drafter.commit(commits, states))
         for observer in self.observers:
             observer.commit(commits, states)
 
     def release(self, sequence: Sequence) -> None:
-        self.each(lambda drafter: drafter.release(sequence))
+        self.each(self.drafters, lambda drafter: drafter.release(sequence))
         for observer in self.observers:
             observer.release(sequence)

@@ -37,6 +37,11 @@ class Node:
     def source(self) -> str:
         return max(self.proposals, key=self.proposals.__getitem__, default=TARGET)
 
+    @property
+    def predicted(self) -> bool:
+        """Whether the caller's own prediction proposed it, which usage counts."""
+        return self.tree.predictor in self.proposals
+
     def child(self, token: int) -> "Node":
         if (node := self.children.get(token)) is None:
             node = self.children[token] = Node(self.tree, self, token)
@@ -67,6 +72,7 @@ class Tree:
         self.root = Node(self, None, sequence.tokens[-1])
         self.nodes: list[Node] = []  # those to verify, each after its parent
         self.branches: list[int] = []
+        self.predictor: str | None = None  # the drafter that copies from the request's prediction, if one has
         self.verify(self.root)
 
     def goes_on_after(self, node: Node) -> bool:

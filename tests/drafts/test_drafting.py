@@ -8,10 +8,12 @@ import pytest
 import torch
 
 from draftwood.drafts.eagle3.checkpoint import load_head
-from draftwood.drafts.eagle3.drafter import Eagle3Drafter, Eagle3Model
+from draftwood.drafts.eagle3.drafter import Eagle3Drafter
+from draftwood.drafts.eagle3.model import Eagle3Model
 from draftwood.drafts.eagle3.vocabulary import Vocabulary, frequent_rows
 from draftwood.drafts.scratch import CONSIDERED
 from draftwood.drafts.shipped import shipped_draft
+from draftwood.evals.gpu.random_model import LLAMA_8B, TINY, RandomCheckpoint
 from draftwood.spec.config import DEFAULT_MODEL
 from draftwood.spec.errors import UserError
 from draftwood.spec.scheduling.request import Request, SamplingParams
@@ -40,9 +42,9 @@ def test_the_shipped_head_gives_the_chain_that_its_trainer_recorded(engine, monk
     target = engine.model
     head = load_head(shipped_draft(target.checkpoint))
     whole = replace(head, weights=head.weights | {"lm_head": target.embedding}, vocabulary=torch.arange(49152))
-    drafter = Eagle3Drafter(whole, target, 256, 1, "none")
+    drafter = Eagle3Drafter(Eagle3Model(whole, target, 256, "none"), 1)
     drafter.model.allocate(engine.pool.size)
-    monkeypatch.setattr(engine.runner.drafter_set, "drafters", [drafter])
+    monkeypatch.setattr(engine.drafter_set, "drafters", [drafter])
     engine.add(Request(id="chain", prompt=EXPECTED["ids"][:-1], max_tokens=9))
     assert engine.step().outputs[0].tokens == EXPECTED["ids"][-1:]
     node = Tree(engine.sequences["chain"], 8, 8).root
@@ -106,9 +108,8 @@ def test_the_vocabulary_scores_the_latest_rare_tokens():
 
 
 def test_a_larger_target_gets_a_larger_vocabulary(engine):
-    shape = engine.model.architecture
-    larger = replace(shape, intermediate_size=14336, heads=32, kv_heads=8, head_dim=128)
-    assert [frequent_rows(s) for s in (replace(shape, intermediate_size=64), shape, larger)] == [4096, 8192, 32768]
+    small, large = (RandomCheckpoint.shaped(settings).architecture for settings in (TINY, LLAMA_8B))
+    assert [frequent_rows(shape) for shape in (small, engine.model.architecture, large)] == [4096, 8192, 32768]
 
 
 def test_past_its_training_context_a_head_sees_only_the_near_half(tiny_llama):

@@ -67,7 +67,7 @@ def test_tokens_and_logprobs_are_bit_identical_however_they_are_computed(tmp_pat
         engine = make_engine(folder, drafters, kv_cache_gb=pool_gb, threads=1 + (seed == 0), **shape, **precision)
         outputs, stats = drive(engine, requests, lambda: rng.random() < 0.7)
         assert {id: substance(o) for id, o in outputs.items()} == {id: substance(o) for id, o in expected.items()}
-        assert engine.runner.drafter_set.drafters == drafters
+        assert engine.drafter_set.drafters == drafters
         cached_tokens += sum(output.cached_tokens for output in outputs.values())
         if drafters == [right]:
             assert any(step.accepted for step in stats)
@@ -132,7 +132,7 @@ def test_the_real_model_gives_the_same_bits_with_its_draft():
     ]
     engine = make_engine(SMALL, draft="auto", quantize="int8", kv_cache_gb=0.01, max_model_len=128, tree_rows=8)
     drafted, stats = drive(engine, requests)
-    engine.runner.drafter_set.drafters.clear()
+    engine.drafter_set.drafters.clear()
     assert any(step.accepted for step in stats)
     for request in requests:
         assert substance(answer(engine, replace(request, cache_salt=request.id))) == substance(drafted[request.id])

@@ -38,7 +38,7 @@ std::vector<float> attention() {
     std::vector<char> memory(cache.pages * cache.page_bytes(), -1);
     std::vector<float> out(trunks.size() * shape[2] * shape[4]);
     cache.memory = memory.data();
-    Attention{cache, 0, int(shape[2]), rope.data(), 1 << 30, 0, {}, {}}.run(qkv.data(), batch, out.data());
+    Attention{cache, 0, int(shape[2]), rope.data(), 1 << 30, 1 << 30, 0, {}, {}}.run(qkv.data(), batch, out.data());
     return out;
 }
 

@@ -17,14 +17,16 @@ CASES = {  # heads, kv_heads, head_dim, options, each sequence's (context, tree 
     "odd head": (7, 1, 80, {}, [(70, 5)]),
     "window": (2, 2, 32, {"window": 24}, [(90, 7), (5, 2)]),
     "draft": (2, 1, 32, {"first_key": 1}, [(1, 4), (33, 6)]),
+    "late window": (2, 1, 32, {"window": 40, "late_window": 20}, [(90, 7), (40, 5), (41, 3)]),
+    "no rope": (4, 2, 32, {"rotates": False}, [(40, 6)]),
     "normed": (4, 2, 128, {"normed": True}, [(20, 6)]),
 }
 
 
-def make_spec(heads, kv_heads, head_dim, normed=False, **options):
+def make_spec(heads, kv_heads, head_dim, normed=False, rotates=True, **options):
     angles = torch.outer(torch.arange(400.0), 100 ** -torch.linspace(0, 1, head_dim // 2))
     q_norm, k_norm = (Norm(torch.randn(head_dim), 1e-6) if normed else None for _ in range(2))
-    rope = torch.cat([angles.cos(), angles.sin()], 1)
+    rope = torch.cat([angles.cos(), angles.sin()], 1) if rotates else None
     return AttentionSpec(heads, kv_heads, head_dim, rope, q_norm=q_norm, k_norm=k_norm, **options)
 
 
@@ -41,7 +43,8 @@ def open_cache(kernels, spec, kv_dtype="auto"):
     cache.data.view(torch.uint8).fill_(255)
     norms = {name: getattr(spec, name) for name in ("q_norm", "k_norm")}
     norms = {name: norm._replace(weight=norm.weight.to(kernels.device)) for name, norm in norms.items() if norm}
-    return cache, cache.attention(1, replace(spec, rope=spec.rope.to(kernels.device), **norms))
+    rope = None if spec.rope is None else spec.rope.to(kernels.device)
+    return cache, cache.attention(1, replace(spec, rope=rope, **norms))
 
 
 def attend(kernels, name, kv_dtype="auto", scale=1.0):

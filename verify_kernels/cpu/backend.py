@@ -14,7 +14,6 @@ from draftwood.verify_kernels.errors import UnsupportedError
 from draftwood.verify_kernels.interface import AttentionSpec, Block, Norm, Pick, Ranking, SamplingMetadata, Stack
 
 PACK_ROWS = 2048  # widened at a time while loading, to bound memory
-NO_WINDOW = 1 << 30
 FLOAT = torch.float32
 
 
@@ -42,11 +41,11 @@ class CpuLinear:
     def replace_rows(self, rows: Sequence[int], weight: Tensor, bias: Tensor | None = None) -> None:
         for at in range(0, len(rows), PACK_ROWS):
             part = slice(at, at + PACK_ROWS)
-            wide = weight[part].to("cpu", FLOAT).contiguous()
+            widened = weight[part].to("cpu", FLOAT).contiguous()
             biases = None if bias is None else bias[part].to("cpu", FLOAT).contiguous()
             count = len(rows[part])
             self.native.set_rows(
-                list(rows[part]), address(wide, count, self.inputs), 0 if biases is None else address(biases, count)
+                list(rows[part]), address(widened, count, self.inputs), 0 if biases is None else address(biases, count)
             )
 
 
@@ -54,10 +53,10 @@ class CpuAttention:
     def __init__(self, cache: "CpuCache", layer: int, spec: AttentionSpec) -> None:
         self.cache, self.kernels, self.spec = cache, cache.kernels, spec
         self.query_width, self.kv_width = spec.heads * spec.head_dim, 2 * spec.kv_heads * spec.head_dim
-        rope = address(spec.rope, len(spec.rope), spec.head_dim)
+        rope = 0 if spec.rope is None else address(spec.rope, len(spec.rope), spec.head_dim)
         norms = self.kernels.native_norm(spec.q_norm), self.kernels.native_norm(spec.k_norm)
         self.native = self.kernels.native.Attention(
-            cache.native, layer, spec.heads, rope, min(spec.window or NO_WINDOW, NO_WINDOW), spec.first_key, *norms
+            cache.native, layer, spec.heads, rope, *spec.windows, spec.first_key, *norms
         )
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
@@ -75,10 +74,10 @@ class CpuStack(Stack):
     """Streaming weights evicts the interpreter from the caches, so each return to Python costs several microseconds."""
 
     def __init__(self, kernels: "CpuKernels", blocks: Sequence[Any]) -> None:
-        self.kernels, self.blocks = kernels, blocks  # the C++ holds the addresses of their parts
-        self.inputs, self.outputs = blocks[0].qkv.inputs, blocks[0].out.outputs
-        parts = ([part.native for part in vars(block).values()] for block in blocks)
-        self.native = kernels.native.Stack([kernels.native.Block(*natives) for natives in parts])
+        self.kernels, self.blocks = kernels, blocks  # the C++ holds the addresses of their operations
+        self.inputs, self.outputs = blocks[0].mixer.project.inputs, blocks[0].mixer.out.outputs
+        chains = [[[op.native for op in part.ops] for part in (block.mixer, block.feed_forward)] for block in blocks]
+        self.native = kernels.native.Stack(chains)
 
     def __call__(
         self, x: Tensor, residual: Tensor, batch: Batch, aux_layers: Collection[int] = ()
@@ -148,7 +147,8 @@ class CpuKernels:
         return linear
 
     def fuse(self, blocks: Sequence[Block]) -> Stack:
-        own = all(isinstance(part, CpuLinear | CpuAttention) for block in blocks for part in vars(block).values())
+        ops = (op for block in blocks for op in (*block.mixer.ops, *block.feed_forward.ops))
+        own = all(isinstance(op, CpuLinear | CpuAttention) for op in ops)
         return CpuStack(self, blocks) if own else Stack(blocks)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:

@@ -19,7 +19,6 @@ from draftwood.verify_kernels.triton.fp8 import from_fp8
 from draftwood.verify_kernels.triton.rope import rotate_and_store
 
 PAGE, BITS = tl.constexpr(PAGE_TOKENS), tl.constexpr(MAX_TREE_ROWS)
-FAR = tl.constexpr(1 << 30)  # beyond every key
 NOTHING = tl.constexpr(-3e38)  # the log of the total of a split that saw no key
 TREE_KEYS = tl.constexpr(32)  # in a tile with a tree mask, which takes many registers
 MOST_SPLITS = 32
@@ -51,13 +50,13 @@ def _absorb(
 
 
 @triton.jit(
-    do_not_specialize=["sequences", "most_pages", "window", "first_key"],
+    do_not_specialize=["sequences", "most_pages", "window", "late_window", "first_key"],
     do_not_specialize_on_alignment=["trunks", "branches", "positions", "row_starts", "pages"],
 )
 def _attend(
     queries: tl.tensor, cache: tl.tensor, scales: tl.tensor, out: tl.tensor, parts: tl.tensor, log_totals: tl.tensor,
     trunks: tl.tensor, branches: tl.tensor, positions: tl.tensor, row_starts: tl.tensor, pages: tl.tensor,
-    sequences: tl.tensor, most_pages: tl.tensor, window: tl.tensor, first_key: tl.tensor,
+    sequences: tl.tensor, most_pages: tl.tensor, window: tl.tensor, late_window: tl.tensor, first_key: tl.tensor,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOT: tl.constexpr, NATIVE: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -82,7 +81,8 @@ def _attend(
     unit = (row * KV_HEADS + kv_head) * GROUP + lane % GROUP
     q = tl.load(queries + unit[:, None] * DIM + d, d < DIM, 0.0)
     trunk, branch = tl.load(trunks + row).to(tl.int32), tl.load(branches + row)
-    oldest = tl.maximum(tl.load(positions + row).to(tl.int32) - window + 1, first_key)
+    own_window = tl.where(trunk > window, late_window, window)
+    oldest = tl.maximum(tl.load(positions + row).to(tl.int32) - own_window + 1, first_key)
     head = (cache + kv_head * DIM, scales + kv_head if FP8 else cache, pages + sequence * most_pages)
     state = (tl.full([LANES], -1e38, tl.float32), tl.full([LANES], 0, tl.float32), tl.full(q.shape, 0, tl.float32))
 
@@ -165,7 +165,7 @@ class TritonAttention:
             _attend, (whole_tiles + sequences, spec.kv_heads, splits),
             out, self.cache, self.scales, out, parts, log_totals,
             batch.trunks, batch.branches, batch.positions, batch.row_starts, batch.pages,
-            sequences, batch.pages.stride(0), spec.window or FAR.value, spec.first_key,
+            sequences, batch.pages.stride(0), *spec.windows, spec.first_key,
             GROUP=group, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, SLOT=self.cache.shape[1],
             NATIVE=gpu.native_fp8 and self.scales is not None, LANES=lanes, KEYS=keys, WIDTH=width,
             num_stages=stages,

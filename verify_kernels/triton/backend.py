@@ -58,7 +58,7 @@ class TritonKernels:
         return layer
 
     def _fusing_is_faster(self, layer: TritonLinear, inputs: int) -> bool:
-        """Whether our one launch beats the library's product and its neighbours. That depends on the card and shape."""
+        """Whether our one launch beats the library's product and its neighbours. That depends on the GPU and shape."""
         shape = (inputs, layer.width, layer.gated, layer.norm is None)
         if shape not in self._fusing_wins:
             # In a model, a layer with a norm reads the residual, and one without adds to it.
@@ -71,7 +71,7 @@ class TritonKernels:
         return self._fusing_wins[shape]
 
     def fuse(self, blocks: Sequence[Block]) -> Stack:
-        return Stack([TritonBlock(**vars(block)) if isinstance(block.out, TritonLinear) else block for block in blocks])
+        return Stack([TritonBlock.of(block) for block in blocks])
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(self.gpu, x, norm, self.dtype)

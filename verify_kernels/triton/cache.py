@@ -31,7 +31,8 @@ def _move(
     word = tl.program_id(2) * WORDS + tl.arange(0, WORDS)
     layer = words + tl.program_id(1).to(tl.int64) * slots * SLOT_WORDS + word
     move = tl.program_id(0) * length
-    while tl.load(sources + move) >= 0:
+    end = move + length
+    while tl.load(sources + move, move < end, -1) >= 0:
         values = tl.load(layer + tl.load(sources + move) * SLOT_WORDS, word < SLOT_WORDS)
         tl.store(layer + tl.load(targets + move) * SLOT_WORDS, values, word < SLOT_WORDS)
         tl.debug_barrier()  # the next move may read or overwrite these slots
@@ -51,10 +52,10 @@ class TritonCache:
         return TritonAttention(self.gpu, self.dtype, spec, slots, None)
 
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self.move_paths(*upload([[[*sources, -1]], [[*targets, -1]]], self.data.device))
+        self.move_paths(*upload([[list(sources)], [list(targets)]], self.data.device))
 
     def move_paths(self, sources: Tensor, targets: Tensor) -> None:
-        """Both are [paths, length], and a negative source ends a path. Paths share no slot, and move at once."""
+        """Both are [paths, length]. A negative source ends a path early. Paths share no slot, and move at once."""
         words = self.data.view(torch.int32)
         (layers, pages, _, slot_words), (paths, length) = words.shape, sources.shape
         grid, slots = (paths, layers, triton.cdiv(slot_words, 1024)), pages * PAGE_TOKENS

@@ -15,6 +15,11 @@ from draftwood.verify_kernels.triton.quantized import Packed, pack, quantized_pr
 from draftwood.verify_kernels.triton.rowwise import finish, rms_norm
 
 
+def float32_product(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` of half-precision operands. torch has `out_dtype` on GPUs alone."""
+    return F.linear(x.float(), weight.float()) if x.is_cpu else torch.mm(x, weight.T, out_dtype=torch.float32)
+
+
 @dataclass
 class TritonLinear:
     gpu: DeviceProperties
@@ -43,6 +48,8 @@ class TritonLinear:
         """[parts, rows, outputs], to be summed over the parts."""
         if isinstance(self.weight, Packed):
             return quantized_product(self.gpu, x, self.weight, self.scheme)
+        if self.fp32_output and self.dtype != torch.float32:  # as the fused kernel, which never rounds its sums
+            return float32_product(x, self.weight)[None]
         return F.linear(x, self.weight)[None]
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
@@ -73,19 +80,25 @@ class TritonLinear:
             old.index_copy_(0, upload(list(rows), device), new)
 
 
-@dataclass
 class TritonBlock(Block):
-    """Attention's result joins the residual in the same launch as the norm that follows."""
+    """The mixer's result joins the residual in the same launch as the norm that follows."""
 
-    out: TritonLinear
-    gate_up: TritonLinear
+    def __init__(self, block: Block, out: TritonLinear, project: TritonLinear, norm: Norm) -> None:
+        super().__init__(block.mixer, block.feed_forward)
+        self.out, self.norm = out, norm
+        self.after_norm = replace(block.feed_forward, project=replace(project, norm=None))
 
-    def __post_init__(self) -> None:
-        self.after_norm = replace(self.gate_up, norm=None)
+    @classmethod
+    def of(cls, block: Block) -> Block:
+        """The block itself, if its parts do not allow that."""
+        match block.mixer.out, block.feed_forward.project:
+            case TritonLinear(bias=None) as out, TritonLinear(norm=Norm() as norm) as project:
+                return cls(block, out, project, norm)
+        return block
 
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> None:
-        out, norm = self.out, self.gate_up.norm
-        if out.is_one_launch(len(x)) or out.bias is not None or norm is None:
+        if self.out.is_one_launch(len(x)):
             return super().__call__(x, residual, batch)
-        products = out.products(self.attention(self.qkv(x), batch))
-        self.down(self.after_norm(rms_norm(out.gpu, residual, norm, out.dtype, products)), residual)
+        products = self.out.products(self.mixer.inner(x, batch))
+        normed = rms_norm(self.out.gpu, residual, self.norm, self.out.dtype, products)
+        self.after_norm.out(self.after_norm.inner(normed, batch), residual)

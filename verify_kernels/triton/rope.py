@@ -36,9 +36,10 @@ def _rotate_and_store(
         a, b = _head_norm(a, b, q_norm, q_eps, is_query, d, DIM)
     if k_norm is not None:
         a, b = _head_norm(a, b, k_norm, k_eps, ~is_query & ~is_value, d, DIM)
-    angle = rope + tl.load(positions + row, row < rows, 0) * DIM + d
-    cos, sin = tl.load(angle, live & ~is_value, 1.0), tl.load(angle + DIM // 2, live & ~is_value, 0.0)
-    a, b = a * cos - b * sin, b * cos + a * sin
+    if rope is not None:
+        angle = rope + tl.load(positions + row, row < rows, 0) * DIM + d
+        cos, sin = tl.load(angle, live & ~is_value, 1.0), tl.load(angle + DIM // 2, live & ~is_value, 0.0)
+        a, b = a * cos - b * sin, b * cos + a * sin
 
     at = queries + (row.to(tl.int64) * heads + head) * DIM + d
     tl.store(at, a, live & is_query)

@@ -4,7 +4,7 @@ from bisect import bisect_left
 
 GRAPHED_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 LARGE_STEP = 64  # a step of more rows hides its own launches, so it needs no graph, and is padded to a multiple of this
-MOST_DRAFTED_ROWS = 512  # in one step; by then, rows are far from free on any card
+MOST_DRAFTED_ROWS = 512  # in one step; by then, rows are far from free on any GPU
 
 
 def row_bucket(rows: int) -> int:

@@ -1,5 +1,6 @@
 """Putting the padded path together: size its buffers, capture every graph, and time the buckets."""
 
+import logging
 from collections.abc import Sequence
 
 from draftwood.spec.config import EngineConfig
@@ -14,12 +15,12 @@ from draftwood.spec.runners.cuda_graph.tree_builder import DeviceDrafter, Device
 from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.spec.scheduling.scheduler import DEFAULT_STEP_ROWS
 from draftwood.spec.speculation.costs import StepCosts
-from draftwood.spec.speculation.drafter import Drafter
+from draftwood.spec.speculation.drafter import Observer
 from draftwood.spec.speculation.drafter_set import DrafterSet
 from draftwood.verify_kernels.batch import Rows
 
 
-def graph_runner(config: EngineConfig, model: Model, drafters: Sequence[Drafter], max_len: int) -> GraphRunner:
+def graph_runner(config: EngineConfig, model: Model, drafters: Sequence[Observer], max_len: int) -> GraphRunner:
     device, batch_size = model.kernels.device, batch_bucket(config.max_num_seqs)
     tree_rows = max(batch_size * (config.tree_rows or 1), batch_size + MOST_DRAFTED_ROWS)
     rows = row_bucket((config.max_step_rows or DEFAULT_STEP_ROWS[device.type]) + tree_rows)
@@ -35,6 +36,7 @@ def graph_runner(config: EngineConfig, model: Model, drafters: Sequence[Drafter]
         Event(device).wait()
 
     if device.type == "cuda":
+        logging.getLogger("draftwood.progress").info("compiling kernels and capturing CUDA graphs")
         capture_all(graphed, aux_layers, max_len)
     knots = [1, 16, *(size for size in (*GRAPHED_ROWS, 1024) if size not in (1, 16) and size <= rows)]
     costs = StepCosts.measure(run, max(max_len, 16), knots)
@@ -48,7 +50,7 @@ def chain(graphed: GraphedModel, keys: int, rows: int, max_len: int) -> Rows:
 
 
 def dummy_inputs(graphed: GraphedModel, sequences: list[Rows], batch_size: int) -> Shape:
-    """Stage rows that belong to no request. The device must have finished with the last ones."""
+    """Send rows that belong to no request. The device must have finished with the last ones."""
     rows = sum(len(sequence.trunks) for sequence in sequences)
     shape = Shape(batch_size, row_bucket(rows), min(row_bucket(rows), GRAPHED_ROWS[-1]))
     graphed.inputs.fill_rows(sequences, range(min(rows, shape.draws)), shape)
@@ -59,10 +61,8 @@ def dummy_inputs(graphed: GraphedModel, sequences: list[Rows], batch_size: int) 
 def capture_all(graphed: GraphedModel, aux_layers: frozenset[int], max_len: int) -> None:
     """So that no request waits for a compiler or a capture. The last size has no graph, but has its own kernels."""
     for batch_size in (1 << power for power in reversed(range(len(graphed.inputs.pages).bit_length()))):
-        for rows in (
-            *reversed(GRAPHED_ROWS),
-            row_bucket(GRAPHED_ROWS[-1] + 1),
-        ):  # the others fit in the largest's memory
+        # The largest graph comes first, so that the others fit in its memory.
+        for rows in (*reversed(GRAPHED_ROWS), row_bucket(GRAPHED_ROWS[-1] + 1)):
             shape = dummy_inputs(graphed, [chain(graphed, 0, rows, max_len)], batch_size)
             if rows > batch_size // 2:
                 graphed.pick(shape)

@@ -19,7 +19,7 @@ from draftwood.spec.speculation.drafter_set import DrafterSet
 from draftwood.spec.speculation.tree import Node, Tree
 
 CONFIDENCES = np.linspace(0, 1, CALIBRATION_KNOTS) ** 2
-CALIBRATION_STEPS = 8  # for which a table of trust is used
+CALIBRATION_STEPS = 8  # for which a calibration table is used
 FEEDBACK_SEQUENCES = 8  # sequences that calibration learns from in a step
 
 
@@ -28,9 +28,9 @@ class BucketController(Controller):
 
     def __init__(self, drafter_set: DrafterSet, costs: StepCosts, fixed_rows: int | None, width: int) -> None:
         super().__init__(drafter_set, costs, fixed_rows, width)
-        self.profile = np.outer(0.7 ** np.arange(1, DEEPEST + 1), 0.3 ** np.arange(GUESSES))  # reach by depth and rank
+        self.profile = np.outer(0.7 ** np.arange(1, DEEPEST + 1), 0.3 ** np.arange(GUESSES))  # by depth and rank
         self.depth, self.steps = 4, 0
-        self.depth_s: dict[int, float] = {}  # of one draft pass, by seats
+        self.depth_s: dict[int, float] = {}  # of one draft pass, by batch size
         self.verified_rows = 1.0  # a recent average, for one sequence
         self.calibration_tables: dict[int, NDArray[np.float64]] = {}
 
@@ -67,7 +67,7 @@ class BucketController(Controller):
     def best_bucket(
         self, path_prob: NDArray[np.float64], trees: list[Tree], base: int, price: float
     ) -> tuple[float, int]:
-        """The most profit, in tokens, and the rows that bring it."""
+        """The best expected tokens, less the price of the time, and the rows that give it."""
         worth = path_prob - price * self.costs.row_s(sum(tree.position for tree in trees) // len(trees))
         gains = np.append(0, np.sort(worth[worth > 0])[::-1][:MOST_DRAFTED_ROWS].cumsum())
         buckets = row_buckets(base, base + len(gains) - 1)
@@ -76,7 +76,7 @@ class BucketController(Controller):
         )
 
     def calibration_table(self, tree: Tree, name: str) -> NDArray[np.float64]:
-        """[2, TRUST_KNOTS]: the calibration of a drafter for this sequence, as a table that the device can apply."""
+        """[2, CALIBRATION_KNOTS]: a drafter's calibration for this sequence, as a table for the device."""
         heat = min(math.ceil(4 * tree.sequence.sampler.metadata.temperature), 8)
         if heat not in self.calibration_tables:
             guesses = list(enumerate(CONFIDENCES.tolist()))
@@ -111,7 +111,7 @@ class BucketController(Controller):
                 node = node.children.get(token)
 
     def learn_from_device(self, tree: Tree, drawn: list[int], name: str, guesses: SimpleNamespace) -> None:
-        """`guesses` holds one seat's arrays of [depths, guesses]."""
+        """`guesses` holds one sequence's arrays of [depths, guesses]."""
         path = 0
         for depth, token in enumerate(drawn[: len(guesses.path_prob)]):
             under = (guesses.parents[depth] == path) & (guesses.path_prob[depth] > 0)
@@ -124,7 +124,7 @@ class BucketController(Controller):
             path = child_hash(path, token)
 
     def observe_drafts(self, path_prob: NDArray[np.float32], batch_size: int, seconds: float) -> None:
-        """`reach` is [sequences, depths, guesses], from passes that took that long in all."""
+        """`path_prob` is [sequences, depths, guesses], from passes that took that long in all."""
         sequences, depths, kept = path_prob.shape
         seen = np.pad(path_prob.mean(0), ((0, 0), (0, GUESSES - kept)))
         rate = min(0.1 * sequences, 0.5) if self.depth else 0.5  # probes are rare, so each counts for more

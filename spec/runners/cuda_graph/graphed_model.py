@@ -25,8 +25,8 @@ class GraphedModel:
         self.inputs, self.tree_builder, device = inputs, tree_builder, model.kernels.device
         self.graphs = Graphs(device)
         self.hidden = torch.zeros(inputs.spare_row + 1, model.architecture.hidden_size, device=device)
-        self.states: dict[int, Tensor] = {}  # like `hidden`, for each layer that has ever been tapped
-        self.moves = torch.zeros(2, len(inputs.pages), MAX_TREE_ROWS, dtype=torch.int64, device=device)
+        self.states: dict[int, Tensor] = {}  # like `hidden`, for each layer that has ever been read
+        self.moves = torch.full((2, len(inputs.pages), MAX_TREE_ROWS), -1, dtype=torch.int64, device=device)
 
     def pick(self, shape: Shape) -> None:
         self.run(self._pick, shape.batch_size, shape.rows)

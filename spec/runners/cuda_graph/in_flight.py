@@ -4,10 +4,11 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from draftwood.spec.outputs import TARGET, Output
+from draftwood.spec.outputs import Output
 from draftwood.spec.runners.cuda_graph.graphs import Event
 from draftwood.spec.runners.cuda_graph.input_buffers import Shape
 from draftwood.spec.runners.cuda_graph.logits_processors import Scores
+from draftwood.spec.sampling.walk import emit
 from draftwood.spec.scheduling.scheduler import Chunk
 from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.spec.speculation.tree import Node, Tree
@@ -20,8 +21,8 @@ class Drafts:
 
     name: str
     depth: int
-    batch_bucket: int
-    batch_size: dict[Sequence, int]
+    batch_size: int
+    batch_indices: dict[Sequence, int]
     began: Event
     ended: Event
     guesses: SimpleNamespace = field(default_factory=SimpleNamespace)  # `DeviceTreeBuilder.guesses`, once fetched
@@ -42,7 +43,7 @@ class InFlightStep:
 
     @property
     def sequences(self) -> list[Sequence]:
-        """By seat."""
+        """By batch index."""
         return [chunk.sequence for chunk in self.chunks] + [tree.sequence for tree in self.proposed]
 
     def rows(self, batch_index: int) -> range:
@@ -52,9 +53,10 @@ class InFlightStep:
         return bisect_left(self.draw_rows, row)
 
     def verified(self, batch_index: int) -> Tree:
-        """The tree that the device picked for this seat."""
+        """The tree that the device picked for this sequence."""
         proposed, rows, fetched = self.proposed[batch_index - len(self.chunks)], self.rows(batch_index), self.fetched
         tree = Tree(proposed.sequence)
+        tree.predictor = proposed.predictor
         if len(rows) == 1:
             return tree
         twins: list[Node | None] = [proposed.root]  # the host's node with the same path
@@ -72,7 +74,7 @@ class InFlightStep:
             twins.append(twin := uncle.children.get(token) if uncle else None)
             node.path_prob, node.proposals = path_prob, dict(twin.proposals) if twin else {}
             if self.drafts and picked >= MAX_TREE_ROWS:
-                confidences = self.drafts.guesses.confidence[self.drafts.batch_size[tree.sequence]]
+                confidences = self.drafts.guesses.confidence[self.drafts.batch_indices[tree.sequence]]
                 node.proposals[self.drafts.name] = float(confidences.flat[picked - MAX_TREE_ROWS])
             tree.verify(node)
         return tree
@@ -88,12 +90,10 @@ class InFlightStep:
         return path
 
     def take(self, sequence: Sequence, row: int, child: Node | None, output: Output) -> None:
+        """Give the sequence the token that was sampled at a row."""
         if (token := int(self.fetched.drawn[row])) < 0:
             output.finish, output.error = "error", self.failures.get(row, "no token has a finite logit")
             return
         if self.scores and (alternatives := sequence.request.logprobs) is not None:
             output.logprobs.append(self.scores.at(self.logits_index(row), alternatives))
-        output.tokens.append(token)
-        output.sources.append(child.source if child else TARGET)
-        output.accepted_predictions += bool(child and "prediction" in child.proposals)
-        output.finish = sequence.append(token)
+        emit(sequence, token, child, output)

@@ -1,7 +1,7 @@
 """The fixed buffers that every graph reads, and how the host fills them for a step.
 
-Each sequence of a step has a seat. Prompt chunks take the first seats and rows, then come the trees, then padding.
-The host stages each tree as its root alone, and the device makes room for the nodes that it picks.
+Prompt chunks take the first batch indices and rows, then come the trees, then padding.
+The host sends each tree as its root alone, and the device makes room for the nodes that it picks.
 """
 
 from collections.abc import Sequence
@@ -31,34 +31,34 @@ class Shape(NamedTuple):
 
 
 def child_hash(parent: int, token: int) -> int:
-    """A node is named by a hash of its path, so two drafters that guess alike agree. A root is 0. Wraps like int64."""
+    """A node is known by a hash of its path, so two drafters that guess alike agree. A root is 0. Wraps like int64."""
     return ((parent + token + 1) * HASH_FACTOR + 2**63) % 2**64 - 2**63
 
 
 class InputBuffers(PackedBuffer):
     def __init__(self, device: torch.device, batch_size: int, rows: int, max_len: int) -> None:
-        row, batch_index, node = (rows + 1,), (batch_size,), (batch_size, MAX_TREE_ROWS)
+        row, sequence, node = (rows + 1,), (batch_size,), (batch_size, MAX_TREE_ROWS)
         ints: dict[str, tuple[int, ...]] = {
             **dict.fromkeys(("tokens", "trunks", "branches", "positions", "slots"), row),
-            "owners": row,  # each row's seat
+            "owners": row,  # each row's batch index
             "drawn": row,  # the token after the row: the prompt's next, or the target's draw
             "kept": row,  # whether the row's keys stay
             "draw_rows": row,  # the rows that need logits, padded with the spare row
             "row_starts": (batch_size + 1,),
             "draws": (batch_size, DRAW_WORDS.value),
-            "roots": batch_index,  # the position of the tree's root, or -1
-            "ends": batch_index,  # the row where the walk stopped
-            "capacity": batch_index,  # the keys that the tree's pages can hold
-            "room": batch_index,  # the most nodes besides the root
+            "roots": sequence,  # the position of the tree's root, or -1
+            "ends": sequence,  # the row where the walk stopped
+            "capacity": sequence,  # the keys that the tree's pages can hold
+            "room": sequence,  # the most nodes besides the root
             "budget": (1,),  # the same for the whole batch
-            "drafted_index": batch_index,  # the seat in the last step, where the device's guesses for this one are
-            "drafted_depth": batch_index,  # how deep those may be used
+            "drafted_index": sequence,  # the batch index in the last step, where the device's guesses for this one are
+            "drafted_depth": sequence,  # how deep those may be used
             **dict.fromkeys(("node_tokens", "node_hashes", "node_parents"), node),  # the host's guesses, root first
             "picked": node,  # where each row of a tree came from: below MAX_TREE_ROWS the host, or else the device
         }
         floats: dict[str, tuple[int, ...]] = {
             "node_path_probs": node,
-            "row_cost": batch_index,  # the reach that pays for one more row's attention
+            "row_cost": sequence,  # the path probability that pays for one more row's attention
             "calibration_table": (
                 batch_size,
                 2,
@@ -76,7 +76,7 @@ class InputBuffers(PackedBuffer):
         return Batch(*columns, on.row_starts[: batch_size + 1], self.pages[:batch_size], rows, self.most_keys)
 
     def fill_rows(self, sequences: Sequence[Rows], draw_rows: Sequence[int], shape: Shape) -> None:
-        """Everything that a forward pass needs but the tokens. No seat has a tree yet."""
+        """Everything that a forward pass needs but the tokens. No sequence has a tree yet."""
         host, exact = self.host, Batch.of(sequences, torch.device("cpu"))
         count, rows, starts = len(sequences), len(exact.slots), exact.row_starts.numpy()
         for name, padding in (("trunks", 0), ("branches", 1), ("positions", 0), ("slots", -1)):

@@ -1,9 +1,10 @@
-"""Carrying out a plan with one wait for the device."""
+"""The runner that replays CUDA graphs, with one host-device sync a step."""
 
+from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
 
-from draftwood.spec.outputs import Output, StepStats
+from draftwood.spec.runners.base import ForwardPass, Result, chunk_result, tree_result
 from draftwood.spec.runners.cuda_graph.buckets import batch_bucket, row_bucket
 from draftwood.spec.runners.cuda_graph.controller import FEEDBACK_SEQUENCES, BucketController
 from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
@@ -18,54 +19,25 @@ from draftwood.spec.runners.cuda_graph.logits_processors import (
     is_short,
     penalized,
 )
-from draftwood.spec.runners.eager import Result, Runner, Stopwatch
-from draftwood.spec.scheduling.scheduler import Chunk, Plan
-from draftwood.spec.speculation.drafter import Commit
-from draftwood.spec.speculation.tree import Node, Tree
+from draftwood.spec.scheduling.scheduler import Chunk
+from draftwood.spec.speculation.tree import Tree
 
 
-class GraphRunner(Runner):
-    controller: BucketController
-
+class GraphRunner:
     def __init__(self, graphed: GraphedModel, controller: BucketController) -> None:
-        super().__init__(graphed.model, controller)
+        self.model, self.controller, self.drafter_set = graphed.model, controller, controller.drafter_set
         self.graphed, self.inputs, self.tree_builder = graphed, graphed.inputs, graphed.tree_builder
+        self.device = self.model.kernels.device
         self.drafts: Drafts | None = None  # under way for the next step
-        self.step_feedback: tuple[InFlightStep, list[list[int]]] | None = (
-            None  # the last step, and the tokens that its trees gained
-        )
+        # The last step, and the tokens that its trees gained.
+        self.step_feedback: tuple[InFlightStep, list[list[int]]] | None = None
 
-    def run(self, plan: Plan, stats: StepStats, watch: Stopwatch) -> list[Result]:
-        stats.prompt_rows = sum(chunk.size for chunk in plan.chunks)
-        step = self.prepare(plan, stats.prompt_rows)
-        watch.lap("draft")
-        began = Event(self.kernels.device)
-        self.verify(step)
-        ended = Event(self.kernels.device)
-        self.drafts = self.draft_ahead(step)
-        self.learn()
-        ended.wait()
-        watch.lap("forward")
-        paths, commits, outputs = self.report(step)
-        watch.lap("accept")
-        rows = step.shape.rows
-        # The buffers are overwritten by the next step, and an observer may keep what it is given.
-        states = {layer: self.graphed.states[layer][:rows] for layer in self.drafter_set.aux_layers}
-        self.drafter_set.commit(
-            commits, {t: s.clone() for t, s in states.items()} if self.drafter_set.observers else states
-        )
-        self.account(paths, plan.chunks, stats, ended.seconds_since(began), padded_rows=rows)
-        self.step_feedback = step, [output.tokens[:] for output in outputs[len(plan.chunks) :] if output]
-        for path in paths:
-            path[0].tree.dispose()
-        return [Result(commit.sequence, len(commit.rows), out) for commit, out in zip(commits, outputs, strict=True)]
-
-    def prepare(self, plan: Plan, prompt_rows: int) -> InFlightStep:
+    def draft(self, trees: list[Tree], chunks: list[Chunk]) -> InFlightStep:
         """Run the host's drafters, choose the buckets, and send it all to the device."""
-        controller, host, chunks, drafts = self.controller, self.inputs.host, plan.chunks, self.drafts
-        trees = [Tree(s, rows, min(self.max_depth, s.wanted - 1)) for s, rows in plan.decoding.items()]
+        controller, host, drafts = self.controller, self.inputs.host, self.drafts
+        prompt_rows = sum(chunk.size for chunk in chunks)
         controller.draft(trees, prompt_rows)
-        depths = [min(drafts.depth, t.max_depth) if drafts and t.sequence in drafts.batch_size else 0 for t in trees]
+        depths = [min(drafts.depth, t.max_depth) if drafts and t.sequence in drafts.batch_indices else 0 for t in trees]
         price, base_rows = controller.price(trees) if trees else 0.0, prompt_rows + len(trees)
         budget = controller.choose_rows(trees, depths, base_rows, price)
 
@@ -79,12 +51,40 @@ class GraphRunner(Runner):
         host.budget[0] = budget
         for batch_index, (tree, depth) in enumerate(zip(trees, depths, strict=True), len(chunks)):
             host.room[batch_index], host.drafted_depth[batch_index] = controller.most_nodes(tree), depth
-            host.drafted_index[batch_index] = drafts.batch_size.get(tree.sequence, 0) if drafts else 0
+            host.drafted_index[batch_index] = drafts.batch_indices.get(tree.sequence, 0) if drafts else 0
             host.row_cost[batch_index] = 0 if controller.fixed_rows else price * controller.costs.row_s(tree.position)
             if self.tree_builder:
                 host.calibration_table[batch_index] = controller.calibration_table(tree, self.tree_builder.drafter.name)
         self.inputs.send()
         return InFlightStep(chunks, trees, drafts, price, budget, shape, draw_rows)
+
+    def forward(self, step: InFlightStep) -> ForwardPass:
+        """The device also samples, walks and commits, and starts on the next step's drafts."""
+        began = Event(self.device)
+        self.verify(step)
+        ended = Event(self.device)
+        self.drafts = self.draft_ahead(step)
+        self.learn()
+        ended.wait()
+        states = {layer: self.graphed.states[layer][: step.shape.rows] for layer in self.drafter_set.aux_layers}
+        if self.drafter_set.observers:  # the next step overwrites the buffers, and an observer may keep its states
+            states = {layer: state.clone() for layer, state in states.items()}
+        return ForwardPass(states, step.shape.rows, ended.seconds_since(began))
+
+    def accept(self, step: InFlightStep) -> list[Result]:
+        results = []
+        for batch_index, chunk in enumerate(step.chunks):
+            rows = step.rows(batch_index)
+            sample = partial(step.take, chunk.sequence, rows[-1], None)
+            results.append(chunk_result(self.model, chunk, rows.start, self.graphed.hidden, sample))
+        for batch_index, tree in enumerate(step.proposed, len(step.chunks)):
+            output = tree.sequence.new_output()
+            results.append(tree_result(step.follow_path(batch_index, output), step.rows(batch_index).start, output))
+        return results
+
+    def commit(self, step: InFlightStep, results: list[Result]) -> None:
+        """The device has moved the keys. Calibration learns from this step while the device works on the next."""
+        self.step_feedback = step, [output.tokens[:] for _, output, path in results if output and path]
 
     def verify(self, step: InFlightStep) -> None:
         """Queue everything from picking the nodes to fetching the results."""
@@ -95,7 +95,7 @@ class GraphRunner(Runner):
             step.drafts.guesses = self.tree_builder.guesses.fetch()
         picked = None
         if step.budget and any(tree.sequence.sampler.grammar for tree in step.proposed):
-            step.fetched, picked = self.inputs.fetch(), Event(self.kernels.device)
+            step.fetched, picked = self.inputs.fetch(), Event(self.device)
         self.graphed.forward(step.shape, frozenset(self.drafter_set.aux_layers))
         if picked:  # a grammar has to see the tree. The device is busy with the forward pass meanwhile
             picked.wait()
@@ -130,14 +130,14 @@ class GraphRunner(Runner):
         """Queue the passes whose guesses the next step will pick from."""
         if not self.tree_builder or (drafter := self.tree_builder.drafter) not in self.drafter_set.drafters:
             return None
-        trees, bucket, device = step.proposed, step.shape.batch_size, self.kernels.device
+        trees, bucket, device = step.proposed, step.shape.batch_size, self.device
         depth = self.controller.choose_depth(trees, bucket, self.tree_builder.depths, step.price) if trees else 0
         try:
             self.graphed.follow(step.shape)
             began = Event(device)
             self.graphed.draft(bucket, depth)
-            batch_size = {tree.sequence: batch_index for batch_index, tree in enumerate(trees, len(step.chunks))}
-            return Drafts(drafter.name, depth, bucket, batch_size, began, Event(device)) if depth else None
+            indices = {tree.sequence: batch_index for batch_index, tree in enumerate(trees, len(step.chunks))}
+            return Drafts(drafter.name, depth, bucket, indices, began, Event(device)) if depth else None
         except Exception as error:
             self.drafter_set.drop(drafter, error)
             return None
@@ -151,37 +151,11 @@ class GraphRunner(Runner):
         stride = -(-len(feedback) // FEEDBACK_SEQUENCES) or 1
         for tree, drawn in feedback[controller.steps % stride :: stride]:
             controller.learn_from_host(tree, drawn)
-            if drafts and (batch_index := drafts.batch_size.get(tree.sequence)) is not None:
+            if drafts and (batch_index := drafts.batch_indices.get(tree.sequence)) is not None:
                 guesses = {name: array[batch_index, : drafts.depth] for name, array in vars(drafts.guesses).items()}
                 controller.learn_from_device(tree, drawn, drafts.name, SimpleNamespace(**guesses))
         if drafts:
-            path_prob = drafts.guesses.path_prob[list(drafts.batch_size.values()), : drafts.depth]
-            controller.observe_drafts(path_prob, drafts.batch_bucket, drafts.ended.seconds_since(drafts.began))
+            path_prob = drafts.guesses.path_prob[list(drafts.batch_indices.values()), : drafts.depth]
+            controller.observe_drafts(path_prob, drafts.batch_size, drafts.ended.seconds_since(drafts.began))
         for tree in step.proposed:
             tree.dispose()
-
-    def report(self, step: InFlightStep) -> tuple[list[list[Node]], list[Commit], list[Output | None]]:
-        paths, commits = [], []
-        outputs: list[Output | None] = []
-        for batch_index, chunk in enumerate(step.chunks):
-            commits.append(Commit(chunk.sequence, chunk.sequence.computed, list(step.rows(batch_index))))
-            outputs.append(self.report_chunk(step, chunk, step.rows(batch_index)))
-        for batch_index, proposed in enumerate(step.proposed, len(step.chunks)):
-            output, start = proposed.sequence.new_output(), step.rows(batch_index).start
-            paths.append(path := step.follow_path(batch_index, output))
-            output.predicted_tokens = sum("prediction" in node.proposals for node in path[0].tree.nodes)
-            output.tree = path[0].tree.trace(path) if proposed.sequence.request.trace else None
-            commits.append(Commit(proposed.sequence, proposed.position, [start + node.row for node in path]))
-            outputs.append(output)
-        return paths, commits, outputs
-
-    def report_chunk(self, step: InFlightStep, chunk: Chunk, rows: range) -> Output | None:
-        sequence = chunk.sequence
-        if sequence.scores_prompt:
-            self.score_prompt(sequence, self.graphed.hidden[rows.start : rows.stop])
-        if chunk.size < sequence.pending:
-            return None
-        output = self.first_output(sequence)
-        if not output.finish:
-            step.take(sequence, rows[-1], None, output)
-        return output

@@ -41,13 +41,13 @@ def pick(
 
 
 def merge(
-    nodes: Nodes, path_prob: Tensor, tree_builder: DeviceTreeBuilder, batch_size: Tensor, depths: Tensor
+    nodes: Nodes, path_prob: Tensor, tree_builder: DeviceTreeBuilder, batch_indices: Tensor, depths: Tensor
 ) -> tuple[Nodes, Tensor]:
-    """The host's nodes, then the device's. Of two with the same path, the less likely is left with no reach."""
+    """The host's nodes, then the device's. Of two with the same path, the less likely gets a probability of 0."""
     found = tree_builder.guesses.device
-    grown = Nodes(*(column[batch_size].flatten(1) for column in (found.tokens, found.names, found.parents)))
+    grown = Nodes(*(column[batch_indices].flatten(1) for column in (found.tokens, found.names, found.parents)))
     grown_path_prob = (
-        found.path_prob[batch_size] * (tree_builder.counting[: tree_builder.depths] < depths[:, None])[:, :, None]
+        found.path_prob[batch_indices] * (tree_builder.counting[: tree_builder.depths] < depths[:, None])[:, :, None]
     ).flatten(1)
     twins = nodes.names[:, :, None] == grown.names[:, None, :]
     host_wins = path_prob[:, :, None] >= grown_path_prob[:, None, :]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from draftwood.spec.runners.cuda_graph.input_buffers import CALIBRATION_KNOTS, HASH_FACTOR, InputBuffers
 from draftwood.spec.runners.cuda_graph.packed_buffer import PackedBuffer
-from draftwood.spec.speculation.drafter import Drafter
+from draftwood.spec.speculation.drafter import Observer
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch
 
 GUESSES = 12  # for each node expanded, and kept at each depth
@@ -26,8 +26,8 @@ class Verified(NamedTuple):
 
 
 @runtime_checkable
-class DeviceDrafter(Drafter, Protocol):
-    """A drafter whose passes go into graphs, so they may not read a tensor's value. The host never expands it."""
+class DeviceDrafter(Observer, Protocol):
+    """A drafter whose passes go into graphs, so they may not read a tensor's value."""
 
     feature_size: int
     max_depth: int
@@ -39,12 +39,12 @@ class DeviceDrafter(Drafter, Protocol):
         """For rows shared evenly between the sequences: the next features, [rows, GUESSES] tokens, and confidences."""
 
 
-def slots_of(pages: Tensor, batch_size: Tensor, keys: Tensor) -> Tensor:
-    return pages[batch_size, keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
+def slots_of(pages: Tensor, batch_indices: Tensor, keys: Tensor) -> Tensor:
+    return pages[batch_indices, keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS
 
 
 def calibrated(confidence: Tensor, calibration_table: Tensor) -> Tensor:
-    """Interpolate each seat's [seats, guesses] confidences in its own row of [seats, TRUST_KNOTS]."""
+    """Interpolate each sequence's row of [batch, guesses] confidences in its row of [batch, CALIBRATION_KNOTS]."""
     place = confidence.sqrt().clamp_(max=0.9999) * (CALIBRATION_KNOTS - 1)
     knot = place.long()
     return calibration_table.gather(1, knot).lerp_(calibration_table[:, 1:].gather(1, knot), place.frac())
@@ -81,7 +81,7 @@ class DeviceTreeBuilder:
         on, found, count = self.inputs.device, self.guesses.device, self.width if depth else 1
         batch_index, first_bit = self.counting[:batch_size, None], (depth - 1) * self.width + 1 if depth else 0
         bits, roots = self.counting[first_bit : first_bit + count], self.roots[:batch_size, None]
-        # A seat with no tree, or no room in its pages, goes through the motions, stores nothing and reaches nothing.
+        # A sequence with no tree, or no room in its pages, runs too, but stores nothing and gets probabilities of 0.
         fits = roots + (first_bit + count) <= on.capacity[:batch_size, None]
         roots = roots * fits
         if depth:

@@ -31,6 +31,12 @@ FAMILIES = {
     "mistral": ("mistral", {"sliding_window": 37, "head_dim": 32}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 2}),
     "qwen2 unused window": ("qwen2", {"sliding_window": 20, "max_window_layers": 2}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "pad_token_id": 0}),
+    "smollm3 windows": (
+        "smollm3",
+        {"no_rope_layers": [0, 1, 1, 0], "use_sliding_window": True, "sliding_window": 20, "pad_token_id": 0},
+    ),
+    "qwen3 biases": ("qwen3", {"attention_bias": True}),
     "qwen3 yarn": ("qwen3", {"head_dim": 48, "tie_word_embeddings": True} | rope("yarn", **ORIGINAL)),
 }
 

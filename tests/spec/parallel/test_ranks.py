@@ -48,7 +48,7 @@ def test_ranks_give_transformers_logits(engine, uneven):
 
 
 def test_speculation_and_batching_change_no_bit_across_ranks(engine, monkeypatch):
-    drafter_set = engine.runner.drafter_set
+    drafter_set = engine.drafter_set
     assert "head" in [drafter.name for drafter in drafter_set.drafters]
     with_head, _ = drive(engine, requests("head"))
     monkeypatch.setattr(drafter_set, "drafters", [])
@@ -82,7 +82,7 @@ def test_each_weight_of_a_layer_is_on_exactly_one_rank(family, tmp_path):
     def weights(rank, ranks):
         model = ShardModel(Shard.of(whole, rank, ranks), ReferenceKernels(), 16, "none")
         assert len(model.embedding) == len(model.lm_head.weight) == (1 if rank else 259)
-        linears = [linear for at in model.layers for linear in (at.qkv, at.out.part, at.gate_up, at.down.part)]
+        linears = [linear for at, mlp in model.layers for linear in (at.qkv, at.out, mlp.gate_up, mlp.down)]
         return torch.cat([linear.weight.flatten() for linear in linears])
 
     shares = [weights(rank, 3) for rank in range(3)]

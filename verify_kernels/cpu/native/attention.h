@@ -13,9 +13,11 @@ namespace ISA {
 struct Attention {
     Cache cache;
     int layer, heads;
-    const float* rope;
-    int window, first_key;
+    const float* rope;  // null for no rotation
+    int window, late_window, first_key;
     Norm q_norm, k_norm;
+
+    int width() const { return heads * cache.head_dim; }
 
     // Without `out`, `x` holds only keys and values, and they are only stored.
     void run(const float* x, const Batch& batch, float* out) const {
@@ -73,11 +75,14 @@ struct Attention {
     template <class T>
     void encode(const float* head, const Norm& norm, int64_t position, float scale, float* out) const {
         int dim = cache.head_dim, half = dim / 2;
-        const float *cos = rope + position * dim, *sin = cos + half;
         norm.apply(head, out, dim);
-        for (int d = 0; d < half; d++) {
-            float a = out[d] * scale, b = out[d + half] * scale;
-            out[d] = a * cos[d] - b * sin[d], out[d + half] = b * cos[d] + a * sin[d];
+        for (int d = 0; d < dim; d++) out[d] *= scale;
+        if (rope) {
+            const float *cos = rope + position * dim, *sin = cos + half;
+            for (int d = 0; d < half; d++) {
+                float a = out[d], b = out[d + half];
+                out[d] = a * cos[d] - b * sin[d], out[d + half] = b * cos[d] + a * sin[d];
+            }
         }
         if constexpr (HeadPage<T>::SCALED) hadamard(out, dim);  // keys have outliers
     }
@@ -91,7 +96,8 @@ struct Attention {
     }
 
     int first_seen(const Batch& batch, int row) const {
-        return std::min(std::max<int64_t>(first_key, batch.positions[row] - window + 1), batch.trunks[row]);
+        int own_window = batch.trunks[row] > window ? late_window : window;
+        return std::min(std::max<int64_t>(first_key, batch.positions[row] - own_window + 1), batch.trunks[row]);
     }
 
     template <class T>

@@ -1,8 +1,11 @@
 // The Python binding of one instruction set's kernels. Tensors arrive as addresses, which backend.py has checked.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "bandwidth.h"
+#include "gather.h"
 #include "sampling.h"
 #include "stack.h"
 
@@ -16,36 +19,6 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 float* floats(Address at) { return reinterpret_cast<float*>(at); }
 
-template <class T>
-void widen_row(const T* from, float* to, int width) {
-    int i = 0;
-    for (; i + LANES <= width; i += LANES) store(to + i, widen(from + i));
-    if (i == width) return;
-    alignas(64) char rest[LANES * sizeof(T)] = {};
-    std::memcpy(rest, from + i, (width - i) * sizeof(T));
-    store_some(to + i, widen(reinterpret_cast<const T*>(rest)), width - i);
-}
-
-// A table's address, format, height and width, then its rows and their norm. See `gather` in interface.py.
-using Pick = std::tuple<Address, Format, int64_t, int, std::vector<int64_t>, Norm>;
-
-void gather(const std::vector<Pick>& picks, Address scale, Address out, int count, int columns) {
-    for (int64_t r = 0; r < count; r++) {
-        float *start = floats(out) + r * columns, *to = start;
-        for (auto& [table, format, height, width, rows, norm] : picks) {
-            int64_t row = rows.at(r);
-            if (row < 0 || row >= height) throw std::out_of_range("the table has no such row");
-            auto read = [&, table = table, width = width]<class T>(T*) {
-                widen_row(reinterpret_cast<const T*>(table) + row * width, to, width);
-            };
-            with_type(format, read);
-            if (norm.weight) norm.apply(to, to, width);
-            to += width;
-        }
-        for (int c = 0; scale && c < columns; c++) start[c] *= floats(scale)[c];
-    }
-}
-
 auto rank(Address logits, int rows, int size, int count) {
     std::vector<std::vector<int>> tokens(rows);
     std::vector<std::vector<float>> values(rows);
@@ -57,18 +30,6 @@ auto rank(Address logits, int rows, int size, int count) {
         for (int token : tokens[r] = row.best(count)) values[r].push_back(row.values[token]);
     });
     return std::tuple(tokens, values, log_totals);
-}
-
-// Only reads memory, in the quickest way that we know, to measure the bandwidth.
-void read_memory(Address memory, int64_t bytes) {
-    constexpr int TASK_BYTES = 1 << 16, AHEAD_BYTES = 1024;
-    int64_t gap = bytes / STREAMS / 64 * 64;
-    in_parallel(ceil_div(gap, TASK_BYTES), [&](int64_t task) {
-        const char* start = reinterpret_cast<const char*>(memory) + task * TASK_BYTES;
-        Prefetch ahead(start + AHEAD_BYTES, gap, 2 * gap, 64, 1);
-        for (int64_t at = 0; at < std::min<int64_t>(TASK_BYTES, gap - task * TASK_BYTES); at += 64, ahead.next())
-            UNROLL for (int s = 0; s < STREAMS; s++) static_cast<const volatile char*>(start)[s * gap + at];
-    });
 }
 
 }  // namespace ISA
@@ -115,24 +76,26 @@ MODULE(ISA, m) {
     nb::class_<Batch>(m, "Batch").def(nb::init<std::vector<Batch::Rows>>());
 
     nb::class_<Attention>(m, "Attention")
-        .def("__init__", [](Attention* self, Cache cache, int layer, int heads, Address rope, int window, int first_key,
-                            Norm q_norm, Norm k_norm) {
-            *self = {cache, layer, heads, floats(rope), window, first_key, q_norm, k_norm};
+        .def("__init__", [](Attention* self, Cache cache, int layer, int heads, Address rope, int window, int late_window,
+                            int first_key, Norm q_norm, Norm k_norm) {
+            *self = {cache, layer, heads, floats(rope), window, late_window, first_key, q_norm, k_norm};
         })
         .def("run", [](const Attention& self, Address x, const Batch& batch, Address out) {
             self.run(floats(x), batch, floats(out));
         }, WithoutGil());
 
-    nb::class_<Block>(m, "Block").def(nb::init<const Linear&, const Attention&, const Linear&, const Linear&, const Linear&>());
-
     nb::class_<Stack>(m, "Stack")
-        .def(nb::init<std::vector<Block>>())
-        .def("run", [](const Stack& self, Address x, Address residual, const Batch& batch, const Stack::Taps& taps) {
-            self.run(floats(x), floats(residual), batch, taps);
+        .def(nb::init<std::vector<std::vector<Stack::Chain>>>())
+        .def("run", [](const Stack& self, Address x, Address residual, const Batch& batch, const Stack::AuxStates& aux) {
+            self.run(floats(x), floats(residual), batch, aux);
         }, WithoutGil());
 
-    m.def("gather", &gather);
-    m.def("read_memory", &read_memory, WithoutGil());
+    m.def("gather", [](const std::vector<Pick>& picks, Address scale, Address out, int count, int columns) {
+        gather(picks, floats(scale), floats(out), count, columns);
+    });
+    m.def("read_memory", [](Address memory, int64_t bytes) {
+        read_memory(reinterpret_cast<const char*>(memory), bytes);
+    }, WithoutGil());
     m.def("rank", &rank, WithoutGil());
     m.def("draw", [](Address logits, int size, double temperature, int64_t top_k, double top_p, double min_p,
                      uint64_t seed, uint64_t position) {

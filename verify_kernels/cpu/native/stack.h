@@ -1,41 +1,63 @@
-// Decoder layers. See Block and Stack in interface.py.
+// A whole pass as one list of operations. See Stack in interface.py.
 #pragma once
+
+#include <variant>
 
 #include "attention.h"
 #include "linear.h"
 
 namespace ISA {
 
-struct Block {
-    const Linear& qkv;
-    const Attention& attention;
-    const Linear &out, &gate_up, &down;
+// Operations come in chains, one for each sublayer. A chain's first reads the residual stream, each of the others reads
+// the result before it, and the last adds its own to the stream.
+class Stack {
+  public:
+    using Op = std::variant<const Linear*, const Attention*>;
+    using Chain = std::vector<Op>;
+    using AuxStates = std::vector<std::tuple<size_t, uintptr_t>>;  // a block, and where the residual before it is copied
 
-    void run(const float* x, float* residual, const Batch& batch, const Block* next) const {
-        static thread_local Scratch projected_scratch, attended_scratch;
-        int64_t rows = batch.rows();
-        float* projected = projected_scratch.take<float>(rows * std::max(qkv.width(), gate_up.width()));
-        float* attended = attended_scratch.take<float>(rows * attention.heads * attention.cache.head_dim);
-        qkv.run(x, rows, projected, false, &out);
-        attention.run(projected, batch, attended);
-        out.run(attended, rows, residual, true, &gate_up);
-        gate_up.run(residual, rows, projected, false, &down);
-        down.run(projected, rows, residual, true, next ? &next->qkv : nullptr);
-    }
-};
-
-struct Stack {
-    std::vector<Block> blocks;
-
-    using Taps = std::vector<std::tuple<size_t, uintptr_t>>;  // a block, and where the residual before it is copied
-
-    void run(const float* x, float* residual, const Batch& batch, const Taps& taps) const {
-        for (size_t i = 0; i < blocks.size(); i++) {
-            for (auto [tap, copy] : taps)
-                if (tap == i) std::copy_n(residual, int64_t(batch.rows()) * blocks[i].out.width(), reinterpret_cast<float*>(copy));
-            blocks[i].run(x, residual, batch, i + 1 < blocks.size() ? &blocks[i + 1] : nullptr);
+    explicit Stack(const std::vector<std::vector<Chain>>& blocks) {
+        for (auto& block : blocks) {
+            block_starts.push_back(steps.size());
+            for (auto& chain : block)
+                for (size_t i = 0; i < chain.size(); i++) steps.push_back({chain[i], i + 1 == chain.size()});
+        }
+        const Linear* next = nullptr;
+        for (auto step = steps.rbegin(); step != steps.rend(); step++) {
+            step->next = next;
+            if (auto linear = std::get_if<const Linear*>(&step->op)) next = *linear;
+            int width = std::visit([](auto* op) { return op->width(); }, step->op);
+            if (step->adds) residual_width = width;
+            else widest = std::max(widest, width);
         }
     }
+
+    // The first chain reads `x` in place of the residual stream.
+    void run(const float* x, float* residual, const Batch& batch, const AuxStates& aux_states) const {
+        static thread_local Scratch scratch[2];
+        int64_t rows = batch.rows();
+        float* buffers[] = {scratch[0].take<float>(rows * widest), scratch[1].take<float>(rows * widest)};
+        for (size_t i = 0; i < steps.size(); i++) {
+            for (auto [block, copy] : aux_states)
+                if (block_starts.at(block) == i) std::copy_n(residual, rows * residual_width, reinterpret_cast<float*>(copy));
+            auto [op, adds, next] = steps[i];
+            float* out = adds ? residual : buffers[x == buffers[0]];
+            if (auto linear = std::get_if<const Linear*>(&op)) (*linear)->run(x, rows, out, adds, next);
+            else std::get<const Attention*>(op)->run(x, batch, out);
+            x = out;
+        }
+    }
+
+  private:
+    struct Step {
+        Op op;
+        bool adds;
+        const Linear* next = nullptr;  // whose weights idle threads read ahead
+    };
+
+    std::vector<Step> steps;
+    std::vector<size_t> block_starts;
+    int widest = 0, residual_width = 0;
 };
 
 }  // namespace ISA

@@ -41,7 +41,7 @@ def test_serving_captures_nothing_and_never_makes_torch_wait(padded, head):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert set(engine.runner.graphed.graphs.replays) == captured
-    assert len(engine.runner.drafter_set.drafters) == 3
+    assert len(engine.drafter_set.drafters) == 3
 
 
 @pytest.mark.parametrize(

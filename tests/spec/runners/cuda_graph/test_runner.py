@@ -43,11 +43,11 @@ def test_tritons_own_kernels_generate_the_reference_text(padded, reference, head
         Request(id="sampled", prompt=PROMPT, max_tokens=9, sampling=SamplingParams(temperature=1, top_p=0.9, seed=3)),
     ]
     expected, engine = expect(reference, requests), padded(whole=True, draft=head, tree_rows=4, lookup=False)
-    engine.runner.drafter_set.drafters.insert(0, knowing(expected))
+    engine.drafter_set.drafters.insert(0, knowing(expected))
     outputs, stats = drive(engine, requests)
     assert isinstance(engine.runner, GraphRunner)
     assert_same(outputs, expected)
-    assert len(engine.runner.drafter_set.drafters) == 2
+    assert len(engine.drafter_set.drafters) == 2
     assert any(step.accepted for step in stats)
 
 
@@ -87,7 +87,7 @@ def test_any_mix_of_requests_and_drafters_gives_the_reference_answers(padded, re
     expected = expect(reference, requests)
     right = knowing(expected)
     engine = padded(draft=head, lookup=False, tree_rows=[None, 12, 64][seed], max_step_rows=30, tree_width=12)
-    engine.runner.drafter_set.drafters[:0] = [
+    engine.drafter_set.drafters[:0] = [
         WrongDrafter(right.answers),
         RandomDrafter(259, seed),
         right,
@@ -95,7 +95,7 @@ def test_any_mix_of_requests_and_drafters_gives_the_reference_answers(padded, re
     ]
     outputs, stats = drive(engine, requests, lambda: rng.random() < 0.7)
     assert_same(outputs, expected)
-    assert len(engine.runner.drafter_set.drafters) == 5
+    assert len(engine.drafter_set.drafters) == 5
     assert any(step.accepted for step in stats)
     assert any(step.prompt_rows and step.drafted for step in stats)
 
@@ -177,4 +177,4 @@ def test_a_device_drafter_that_fails_is_dropped(padded, reference, head, monkeyp
     request, engine = Request(id="a", prompt=PROMPT * 4, max_tokens=4), padded(draft=head, lookup=False)
     monkeypatch.setattr(engine.runner.tree_builder.drafter, "follow", lambda step: 1 / 0)
     assert answer(engine, request).tokens == answer(reference, request).tokens
-    assert not engine.runner.drafter_set.drafters
+    assert not engine.drafter_set.drafters

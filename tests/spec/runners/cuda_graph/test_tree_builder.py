@@ -20,7 +20,7 @@ def test_the_head_guesses_on_the_device_what_it_does_on_the_host(padded, referen
     settings, right = {"draft": head, "lookup": False, "tree_rows": 4}, RightDrafter({})
     right.answers["a"] = answer(reference, request).tokens
     device, host = padded(**settings), make_engine(folder, backend="reference", **settings)
-    device.runner.drafter_set.drafters.append(right)
+    device.drafter_set.drafters.append(right)
     for engine in (device, host):
         engine.add(request)
     for _ in range(3):  # so that the head's cache holds a prompt and kept paths
@@ -30,7 +30,7 @@ def test_the_head_guesses_on_the_device_what_it_does_on_the_host(padded, referen
     while len(host.sequences["a"].tokens) < len(tokens):
         host.step()
 
-    found, (drafter,) = device.runner.tree_builder.guesses.device, host.runner.drafter_set.drafters
+    found, (drafter,) = device.runner.tree_builder.guesses.device, host.drafter_set.drafters
     nodes = {0: Tree(*host.scheduler.plan().decoding.popitem(), 8).root}
     for depth in range(3):
         proposals = dict(zip(nodes, map(dict, drafter.expand(list(nodes.values()))), strict=True))
@@ -55,7 +55,7 @@ def test_a_model_that_drafts_for_itself_is_always_right_through_prefix_hits(padd
 def test_a_guess_that_host_and_device_share_takes_one_row(padded, reference, folder):
     request = Request(id="a", prompt=[7, 8], max_tokens=20, ignore_eos=True, trace=True)
     engine = padded(draft=folder, lookup=False, tree_rows=5, tree_width=1)
-    engine.runner.drafter_set.drafters.append(RightDrafter({"a": answer(reference, request).tokens}))
+    engine.drafter_set.drafters.append(RightDrafter({"a": answer(reference, request).tokens}))
     engine.add(request)
     tree = [engine.step() for _ in range(3)][-1].outputs[0].tree
     assert [(node.parent, node.kept) for node in tree] == [(parent, True) for parent in range(-1, 4)]

@@ -1,0 +1,87 @@
+"""The EAGLE-3 head's one layer, on any back end."""
+
+import torch
+from torch import Tensor
+
+from draftwood.drafts.eagle3.checkpoint import Eagle3Checkpoint
+from draftwood.drafts.eagle3.vocabulary import OwnVocabulary, Vocabulary, frequent_rows
+from draftwood.spec.models.model import Model, Tokens
+from draftwood.spec.models.rope import Rope
+from draftwood.verify_kernels.batch import Batch
+from draftwood.verify_kernels.interface import AttentionSpec, Block, Norm, Pick, Sublayer
+
+
+class Eagle3Model:
+    """One decoder layer that turns a feature and the next token into the next feature."""
+
+    def __init__(self, head: Eagle3Checkpoint, target: Model, max_len: int, quantize: str) -> None:
+        from transformers import LlamaConfig
+
+        self.config, self.kernels = config, kernels = head.config, target.kernels
+        w = {name: weight.float() for name, weight in head.weights.items() if name not in ("embed_tokens", "lm_head")}
+        norms = {name: Norm(weight.to(kernels.device), config.eps) for name, weight in w.items() if weight.ndim == 1}
+        self.token_norm, self.feature_norm, self.last_norm = (
+            norms[n] for n in ("input_layernorm", "hidden_norm", "norm")
+        )
+        own_embedding = head.weights.get("embed_tokens")
+        self.embedding = target.embedding if own_embedding is None else own_embedding.to(kernels.device, kernels.dtype)
+        # The columns of fc undo the target's outlier channels. Scaling the inputs instead lets both sides be rounded.
+        scale = w["fc"].square().mean(0).sqrt().clamp(min=1e-12)
+        self.input_scale = scale.to(kernels.device)
+        self.fc = kernels.linear(w["fc"] / scale, quantize=quantize, fp32_output=True)
+        self.qkv = kernels.linear(torch.cat([w["q_proj"], w["k_proj"], w["v_proj"]]), quantize=quantize)
+        self.kv = kernels.linear(torch.cat([w["k_proj"], w["v_proj"]]), quantize=quantize)
+        self.out = kernels.linear(w["o_proj"], quantize=quantize)
+        self.gate_up = kernels.linear(
+            torch.cat([w["gate_proj"], w["up_proj"]]),
+            norm=norms["post_attention_layernorm"],
+            gated=True,
+            quantize=quantize,
+        )
+        self.down = kernels.linear(w["down_proj"], quantize=quantize)
+        order = head.vocabulary.tolist()
+        if "lm_head" in head.weights:
+            self.vocabulary: Vocabulary = OwnVocabulary(
+                head.weights["lm_head"], order, self.last_norm, kernels, quantize
+            )
+        else:
+            rows = target.embedding if target.architecture.tied else target.checkpoint.output_weight()
+            self.vocabulary = Vocabulary(
+                rows, order, frequent_rows(target.architecture), self.last_norm, kernels, quantize
+            )
+        shape = LlamaConfig(head_dim=config.head_dim, rope_parameters=dict(config.rope_parameters))
+        rope = Rope.of(shape, head.name).table(max_len, kernels.device)
+        # It never learned distances past its training context, so it looks no further back. And once the start of
+        # the text is out of sight, the far half of that window only makes its guesses worse.
+        window = max(config.max_positions, 128)
+        self.spec = AttentionSpec(
+            config.heads, config.kv_heads, config.head_dim, rope, window, first_key=1, late_window=window // 2
+        )
+
+    def page_bytes(self, kv_dtype: str) -> int:
+        return self.kernels.page_bytes(self.spec.kv_heads, self.spec.head_dim, kv_dtype)
+
+    def allocate(self, pages: int, kv_dtype: str = "auto") -> None:
+        self.cache = self.kernels.kv_cache(1, pages, self.spec.kv_heads, self.spec.head_dim, kv_dtype)
+        self.attention = self.cache.attention(0, self.spec)
+        mixer, mlp = Sublayer(self.qkv, self.attention, self.out), Sublayer(self.gate_up, None, self.down)
+        self.block = self.kernels.fuse([Block(mixer, mlp)])
+
+    def features(self, states: list[Tensor], rows: list[int] | None = None) -> Tensor:
+        """Those rows of the auxiliary states -> [rows, hidden]"""
+        return self.fc(self.kernels.gather(*(Pick(state, rows) for state in states), scale=self.input_scale))
+
+    def inputs(self, features: Tensor, tokens: Tokens) -> Tensor:
+        return self.kernels.gather(
+            Pick(self.embedding, tokens, self.token_norm), Pick(features, None, self.feature_norm)
+        )
+
+    def remember(self, features: Tensor, tokens: Tokens, batch: Batch) -> None:
+        self.attention.store(self.kv(self.inputs(features, tokens)), batch)
+
+    def __call__(self, features: Tensor, tokens: Tokens, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The next features, and logits over `vocabulary.tokens`. May overwrite `features`."""
+        x = self.kernels.rms_norm(features, self.feature_norm).float() if self.config.norm_before_residual else features
+        self.block(self.inputs(features, tokens), x, batch)
+        logits = self.vocabulary.linear(x)
+        return (self.kernels.rms_norm(x, self.last_norm).float() if self.config.norm_output else x), logits
