@@ -1,6 +1,6 @@
 """Finding a model's files, in a folder or on the hub. Importing this does not import torch."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
@@ -29,7 +29,7 @@ def find(name_or_folder: str | Path, weights: bool = True, pickles: bool = False
         raise UserError(f"{name} is a file; name the folder that holds config.json and the safetensors weights")
     if not name or name.startswith((".", "/", "~")) or name.partition("@")[0].count("/") > 1:
         raise UserError(f"there is no folder {name!r}")
-    folder = snapshot(name, commits.get(name), SMALL_FILES)
+    folder = snapshot(name, commits.get(name) or commit_of_config(name), SMALL_FILES)
     commit = commits.setdefault(name, folder.name)
     if weights:
         snapshot(name, commit, SAFETENSORS, quiet=any(folder.glob("*.safetensors")))
@@ -41,6 +41,17 @@ def find(name_or_folder: str | Path, weights: bool = True, pickles: bool = False
 def at_revision(name: str, revision: str | None) -> str:
     """As in transformers, a folder ignores the revision."""
     return f"{name}@{revision}" if revision and not Path(name).expanduser().exists() else name
+
+
+def commit_of_config(name: str) -> str | None:
+    """The commit that transformers would load. A mirror's API may name another, for which it has no files."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    repo, _, revision = name.partition("@")
+    with suppress(Exception), disable_progress_bars():  # an adapter has no config.json; `snapshot` reports the rest
+        return Path(hf_hub_download(repo, "config.json", revision=revision or None)).parent.name
+    return None
 
 
 @cache

@@ -119,13 +119,14 @@ def test_past_its_training_context_a_head_sees_only_the_near_half(tiny_llama):
     served.allocate(16)
     features, pages = torch.randn(200, head.config.hidden_size), range(16)
 
-    def logits(changed_key, near):
-        tokens = [9 if key == changed_key else 5 for key in range(1, 200)]
-        served.remember(features[:199], tokens, Batch.of([Rows.chain(pages, 1, 199)], features.device))
-        return served(features[199:].clone(), [5], Batch.of([Rows.chain(pages, 200, 1)], features.device), near)[1]
+    def logits(position, changed_key=None):
+        tokens = [9 if key == changed_key else 5 for key in range(1, position)]
+        before, at = Rows.chain(pages, 1, position - 1), Rows.chain(pages, position, 1)
+        served.remember(features[: position - 1], tokens, Batch.of([before], features.device))
+        return served(features[199:].clone(), [5], Batch.of([at], features.device))[1]
 
-    def sees(key, near):
-        return not torch.equal(logits(key, near), logits(None, near))
+    def sees(position, key):
+        return not torch.equal(logits(position, key), logits(position))
 
-    assert [sees(key, near=False) for key in (72, 73, 137)] == [False, True, True]
-    assert [sees(key, near=True) for key in (73, 136, 137)] == [False, False, True]
+    assert sees(120, key=1)
+    assert [sees(200, key) for key in (73, 136, 137)] == [False, False, True]

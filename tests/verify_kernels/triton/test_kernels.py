@@ -15,7 +15,7 @@ from draftwood.verify_kernels.batch import Batch, Rows
 from draftwood.verify_kernels.errors import UnsupportedError
 from draftwood.verify_kernels.interface import AttentionSpec, SamplingMetadata
 from draftwood.verify_kernels.reference import ReferenceKernels
-from draftwood.verify_kernels.triton import gpu
+from draftwood.verify_kernels.triton import device
 from draftwood.verify_kernels.triton.backend import TritonKernels
 from draftwood.verify_kernels.triton.fp8 import from_fp8, to_fp8
 from draftwood.verify_kernels.triton.sampling import draw_rows, encode, gumbel
@@ -128,10 +128,10 @@ def test_logits_with_no_finite_value_are_an_error(half, value):
 def test_what_cannot_run_is_refused_in_words(half, monkeypatch):
     with pytest.raises(UnsupportedError, match="no int8 KV cache"):
         half.page_bytes(2, 64, "int8")
-    monkeypatch.setattr(gpu, "is_interpreted", lambda: False)
+    monkeypatch.setattr(device, "is_interpreted", lambda: False)
     with pytest.raises(UnsupportedError, match="needs a GPU"):
         TritonKernels("cpu", torch.float16)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(name="T4", major=7, minor=5))
     with pytest.raises(UnsupportedError, match=r"T4 has compute capability 7\.5"):
-        gpu.DeviceProperties.of(torch.device("cuda", 0), torch.float16)
+        device.DeviceProperties.of(torch.device("cuda", 0), torch.float16)

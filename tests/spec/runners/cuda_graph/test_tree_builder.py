@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from draftwood.drafts import vocabulary
+from draftwood.drafts.eagle3 import vocabulary
 from draftwood.spec.scheduling.request import Request, SamplingParams
 from draftwood.spec.speculation.drafter import Proposal
 from draftwood.spec.speculation.tree import Tree
