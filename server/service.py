@@ -2,14 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
 
 from draftwood.server.call import Call
 from draftwood.server.engine_client.backend import Backend
+from draftwood.server.http.connections import BodyBudget
 from draftwood.server.http.context import RequestContext
+from draftwood.server.preparation import Workers
 from draftwood.server.protocol.bodies import Generation
 from draftwood.server.protocol.choice import Choice
 from draftwood.server.protocol.errors import CLIENT_LEFT, ApiError
@@ -22,7 +23,7 @@ from draftwood.spec.scheduling.request import ModelInfo
 
 T = TypeVar("T")
 
-PREPARING_THREADS = 4  # so that a few long prompts being tokenized cannot hold up short ones
+MIN_PREPARING = 16  # requests that may be in preparation, however short the queue is
 
 
 class Service:
@@ -32,12 +33,13 @@ class Service:
         self.draining = False
         self.metrics = Metrics(config.served_model_name[0], self._count_admitted)
         self.monitor = Monitor(model=config.served_model_name[0], wandb_project=config.wandb)
+        self.bodies = BodyBudget()
         self._processor: InputProcessor | None = None
         self._calls: set[Call] = set()
-        self._places, self._preparing = config.max_num_seqs + config.max_queue, 0
+        self._unadmitted: set[RequestContext] = set()
         self._idle = asyncio.Event()
         self._idle.set()
-        self._threads = ThreadPoolExecutor(PREPARING_THREADS, "prepare")
+        self._preparing, self._coding = Workers(), Workers()
 
     def open(self, processor: InputProcessor) -> None:
         self._processor = processor
@@ -58,7 +60,7 @@ class Service:
 
     def check_ready(self) -> None:
         if self.draining:
-            raise ApiError(503, "The server is shutting down.", code="draining")
+            raise shutting_down()
         if self.processor and not self.backend.ready:
             raise ApiError(503, "The engine is restarting.", code="engine_restarting")
 
@@ -66,7 +68,7 @@ class Service:
         """An idle server takes any one request, or a large batch could never get in."""
         self.check_ready()
         admitted = self._count_admitted()
-        if admitted and admitted + choices > self._places:
+        if admitted and admitted + choices > self.config.places:
             raise queue_full()
 
     def name_for(self, model: str | None) -> str:
@@ -76,19 +78,26 @@ class Service:
             raise ApiError(404, message, "model", "model_not_found")
         return model or names[0]
 
-    async def prepare(self, work: Callable[[], T]) -> T:
-        """Bodies that wait for a thread hold memory too, so their line has a bound of its own."""
-        if self._preparing >= max(self._places, PREPARING_THREADS):
-            raise queue_full()
-        self._preparing += 1
+    @asynccontextmanager
+    async def before_admission(self, context: RequestContext) -> AsyncIterator[None]:
+        """Around each wait of a request that is not in the engine yet. It raises why the request ended meanwhile."""
+        self._unadmitted.add(context)
         try:
-            return await self.off_loop(work)
+            with self._deadline(context, context.interrupt):
+                async with context.interruptible():
+                    yield
         finally:
-            self._preparing -= 1
+            self._unadmitted.remove(context)
 
-    async def off_loop(self, work: Callable[[], T]) -> T:
-        """For work that grows with the body, which would otherwise stall every stream."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+    async def prepare(self, work: Callable[[], T], size_bytes: int = 0) -> T:
+        """Templates, tokens and grammars. Bodies that wait for a thread hold memory, so their queue has a bound."""
+        if self._preparing.jobs >= max(self.config.places, MIN_PREPARING):
+            raise queue_full()
+        return await self._preparing.run(work, size_bytes)
+
+    async def off_loop(self, work: Callable[[], T], size_bytes: int = 0) -> T:
+        """Decoding and encoding JSON, which never queue behind preparation."""
+        return await self._coding.run(work, size_bytes)
 
     @contextmanager
     def admit(self, choices: list[Choice], body: Generation, context: RequestContext) -> Iterator[Call]:
@@ -97,17 +106,11 @@ class Service:
         call = Call(self.backend, self.metrics, choices, body.stream, context.start_s)
         self._calls.add(call)
         self._idle.clear()
-        deadline = None
-        if limit_s := min(filter(None, (body.timeout, self.config.request_timeout_s)), default=None):
-            late = ApiError(408, f"The request passed its deadline of {limit_s:g} s.", "timeout", "deadline_exceeded")
-            deadline = asyncio.get_running_loop().call_later(
-                context.start_s + limit_s - time.monotonic(), call.fail, late
-            )
+        context.timeout_s = body.timeout
         try:
-            yield call
+            with self._deadline(context, call.fail):
+                yield call
         finally:
-            if deadline:
-                deadline.cancel()
             call.fail(ApiError(CLIENT_LEFT, "The client left."))
             self._calls.remove(call)
             if not self._calls:
@@ -120,16 +123,33 @@ class Service:
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for the others, up to the deadline."""
-        self.draining = True
+        self._stop_admitting()
         try:
             await asyncio.wait_for(self._idle.wait(), self.config.drain_timeout_s)
         except TimeoutError:
             self.fail_all()
 
     def fail_all(self) -> None:
-        self.draining = True
+        self._stop_admitting()
         for call in self._calls:
-            call.fail(ApiError(503, "The server shut down before this answer was complete.", code="draining"))
+            call.fail(ApiError(503, "The server shut down before this response was complete.", code="draining"))
+
+    def _stop_admitting(self) -> None:
+        self.draining = True
+        for context in self._unadmitted:
+            context.interrupt(shutting_down())
+
+    @contextmanager
+    def _deadline(self, context: RequestContext, on_late: Callable[[ApiError], None]) -> Iterator[None]:
+        if not (limit_s := min(filter(None, (context.timeout_s, self.config.request_timeout_s)), default=None)):
+            yield
+            return
+        late = ApiError(408, f"The request passed its deadline of {limit_s:g} s.", "timeout", "deadline_exceeded")
+        timer = asyncio.get_running_loop().call_later(context.start_s + limit_s - time.monotonic(), on_late, late)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def _count_admitted(self) -> int:
         return sum(len(call.unfinished) for call in self._calls)
@@ -144,3 +164,7 @@ class Service:
 
 def queue_full() -> ApiError:
     return ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down.", code="draining")

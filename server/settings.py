@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from draftwood.spec.errors import UserError
 
-Capture = Callable[[list[int], list[int]], None]  # takes a prompt and its answer, and never blocks
+Capture = Callable[[list[int], list[int]], None]  # takes a prompt and its completion, and never blocks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,3 +35,8 @@ class ServerConfig:
         for name, values in (("host", [self.host]), ("served_model_name", self.served_model_name)):
             if not all(values):
                 raise UserError(f"{name} is empty")
+
+    @property
+    def places(self) -> int:
+        """How many choices may be admitted at once, running or queued."""
+        return self.max_num_seqs + self.max_queue

@@ -31,6 +31,7 @@ class Supervisor:
         self._unfinished: dict[str, Unfinished] = {}  # by request id, oldest first
         self._in_engine: dict[str, Unfinished] = {}  # by attempt id
         self._alone: Unfinished | None = None
+        self._outbox: list[Request | Abort] = []
         self._link: Link
 
     async def run(self, on_ready: Callable[[ModelInfo], None], on_step: Callable[[StepStats], None]) -> NoReturn:
@@ -83,9 +84,9 @@ class Supervisor:
             self._silent_watches = 0
             self._on_step(message.stats)
             for output in message.outputs:
-                self._on_news(output.request_id, output)
+                self._on_output(output.request_id, output)
         elif isinstance(message, Refusal):
-            self._on_news(message.request_id, message.error)
+            self._on_output(message.request_id, message.error)
         elif isinstance(message, ModelInfo):
             self.ready = True
             self._resume()
@@ -93,24 +94,34 @@ class Supervisor:
         else:
             self._failure = message
 
-    def _on_news(self, attempt_id: str, news: Output | Exception) -> None:
+    def _on_output(self, attempt_id: str, output: Output | Exception) -> None:
         if (entry := self._in_engine.get(attempt_id)) is None:
             return  # its abort crossed this step
-        if isinstance(news, Exception) or news.finish:
+        if isinstance(output, Exception) or output.finish:
             del self._in_engine[attempt_id], self._unfinished[entry.request.id]
         else:
-            entry.advance(news)
-        entry.deliver(news)
+            entry.advance(output)
+        entry.deliver(output)
         if entry is self._alone and not (entry.suspect and attempt_id in self._in_engine):
             self._withdraw(entry)
 
     def _send(self, entry: Unfinished) -> None:
-        self._link.send(entry.next_attempt())
+        self._post(entry.next_attempt())
         self._in_engine[entry.attempt_id] = entry
+
+    def _post(self, message: Request | Abort) -> None:
+        """One turn of the event loop makes one pickle, in which all that a request's choices share appears once."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(message)
+
+    def _flush(self) -> None:
+        batch, self._outbox = self._outbox, []
+        self._link.send(batch)
 
     def _withdraw(self, entry: Unfinished) -> None:
         if self._in_engine.pop(entry.attempt_id, None) is not None:
-            self._link.send(Abort(entry.attempt_id))
+            self._post(Abort(entry.attempt_id))
         if entry is self._alone:
             self._resume()
 

@@ -5,18 +5,21 @@ import logging
 import signal
 import socket
 import sys
+import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from draftwood.server.engine_client.wire import Abort, Refusal
+from draftwood.server.engine_client.intake import Intake
 from draftwood.spec.channel import Channel
 from draftwood.spec.config import EngineConfig
-from draftwood.spec.errors import RequestError, UserError
+from draftwood.spec.errors import UserError
 from draftwood.verify_kernels.cpu.machine import return_freed_memory
 from draftwood.verify_kernels.errors import UnsupportedError
 
 if TYPE_CHECKING:
     from draftwood.spec.engine import Engine
+
+COMPILE_POLL_S = 0.002
 
 
 def load_engine(config: EngineConfig) -> "Engine":
@@ -39,16 +42,17 @@ def work(channel: Channel) -> None:
     return_freed_memory()  # loading leaves about 100 MB
     gc.freeze()  # or each full collection would walk torch and transformers, and stall every stream
     channel.send(engine.info)
+    intake = Intake(engine)
     while True:
-        for message in channel.drain(wait=engine.idle):
-            if isinstance(message, Abort):
-                engine.abort(message.request_id)
-                continue
-            try:
-                engine.add(message)
-            except RequestError as error:
-                channel.send(Refusal(message.id, error))
-        channel.send(engine.step())
+        for batch in channel.drain(wait=engine.idle and not intake.pending):
+            for message in batch:
+                intake.take(message)
+        for refusal in intake.add_ready():
+            channel.send(refusal)
+        if engine.idle and intake.pending:
+            time.sleep(COMPILE_POLL_S)
+        else:
+            channel.send(engine.step())
 
 
 def main() -> None:

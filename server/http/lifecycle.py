@@ -5,16 +5,18 @@ import gc
 import logging
 import signal
 import socket
-import threading
+import sys
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
 
 from draftwood.server.engine_client.backend import Backend
 from draftwood.server.http.app import build_app
+from draftwood.server.http.connections import ACCEPT_BATCH, bounded_protocol, connection_limit
+from draftwood.server.http.listener import BACKLOG
 from draftwood.server.http.middleware import Middleware
+from draftwood.server.preparation import in_daemon_thread
 from draftwood.server.protocol.input_processor import InputProcessor
 from draftwood.server.service import Service
 from draftwood.server.settings import Capture, ServerConfig
@@ -25,12 +27,19 @@ log = logging.getLogger(__name__)
 
 KEEP_ALIVE_S = 620  # longer than any common proxy's, so that the proxy is the one to close an idle connection
 LAST_WRITES_S = 2
+SWITCH_INTERVAL_S = 0.001  # after each system call, the event loop waits this long for each busy thread
 
 
 class HttpServer(uvicorn.Server):
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         """uvicorn would stop listening at once, and then wait without a deadline."""
         return nullcontext()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """asyncio takes one number for the kernel's queue and for how many it accepts at once. We want two."""
+        await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(BACKLOG)
 
 
 async def serve(
@@ -41,6 +50,7 @@ async def serve(
     capture: Capture | None = None,
 ) -> None:
     """Return once a signal has drained the server. Raise `UserError` if the model cannot be served."""
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
     service = Service(config, backend, capture)
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -48,6 +58,8 @@ async def serve(
     http = HttpServer(
         uvicorn.Config(
             Middleware(build_app(service), service),
+            http=bounded_protocol(connection_limit(config.places)),
+            backlog=ACCEPT_BATCH,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -84,7 +96,7 @@ async def run_backend(service: Service, load_tokenizer: Callable[[], Tokenizer],
             loaded.set_result(info)
 
     async def open_service() -> None:
-        tokenizer = await in_background(load_tokenizer)
+        tokenizer = await in_daemon_thread(load_tokenizer)
         info = await loaded
         service.open(InputProcessor(tokenizer, info))
         gc.freeze()
@@ -97,21 +109,6 @@ async def run_backend(service: Service, load_tokenizer: Callable[[], Tokenizer],
             group.create_task(open_service())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
-
-
-async def in_background(work: Callable[[], Tokenizer]) -> Tokenizer:
-    """On a thread that nothing waits for at exit, since it may be in the middle of a long download."""
-    result: Future[Tokenizer] = Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(result)
 
 
 async def drain(service: Service, signals: asyncio.Queue[int]) -> None:

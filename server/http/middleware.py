@@ -20,7 +20,7 @@ POLLED_PATHS = OPEN_PATHS | {"/dashboard/curves"}  # these would drown the log
 
 class Middleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._metrics = app, service.metrics
+        self._app, self._metrics, self._bodies = app, service.metrics, service.bodies
         key = service.config.api_key
         self._key = None if key is None else key.strip().encode()
 
@@ -29,7 +29,7 @@ class Middleware:
         context = RequestContext.begin(
             scope["method"], scope["path"], headers.get(b"x-request-id", b"").decode("latin-1")
         )
-        scope.setdefault("state", {})["context"] = context
+        scope["state"]["context"] = context
 
         async def send_with_id(message: Any) -> None:
             if message["type"] == "http.response.start":
@@ -38,8 +38,10 @@ class Middleware:
             await send(message)
 
         try:
-            await self._app_for(path, headers)(scope, receive, send_with_id)
+            with scope["state"]["connection"].serving(context):
+                await self._app_for(path, headers)(scope, receive, send_with_id)
         finally:
+            self._bodies.release(context)
             if path not in POLLED_PATHS:
                 self._metrics.responses[context.status] += 1
                 log.info("%s", context)
@@ -47,11 +49,16 @@ class Middleware:
     def _app_for(self, path: str, headers: dict[bytes, bytes]) -> ASGIApp:
         if self._key is None or path in OPEN_PATHS:
             return self._app
-        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-        if scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._key):
+        if any(hmac.compare_digest(key.strip(), self._key) for key in offered_keys(headers)):
             return self._app
         # A browser cannot send a key when it opens a page, so it gets one that asks for it.
         return locked_page if path == "/dashboard" and b"text/html" in headers.get(b"accept", b"") else refuse
+
+
+def offered_keys(headers: dict[bytes, bytes]) -> list[bytes]:
+    """OpenAI's clients send a bearer token, and Anthropic's an `x-api-key`."""
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    return [token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
 
 
 async def refuse(scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,5 +1,8 @@
 """Constraining output with llguidance."""
 
+import weakref
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -9,6 +12,9 @@ from torch import Tensor
 
 from draftwood.spec.errors import RequestError
 from draftwood.spec.models.checkpoint import Checkpoint
+
+COMPILING_THREADS = 2  # llguidance releases the GIL
+KEPT_GRAMMARS = 4  # beyond those that requests wait for; an agent sends the same tools every turn
 
 
 class Grammar:
@@ -33,8 +39,13 @@ class Grammar:
 
 
 class Grammars:
+    """Compiles each grammar once, on another thread. Every sequence that follows it gets a copy of the matcher."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+        self._threads = ThreadPoolExecutor(COMPILING_THREADS, "grammar")
+        self._compiled = weakref.WeakValueDictionary[str, Future[Grammar]]()
+        self._recent: deque[Future[Grammar]] = deque(maxlen=KEPT_GRAMMARS)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -51,11 +62,33 @@ class Grammars:
         with suppress(ValueError):  # a tokenizer that llguidance cannot read fails only the requests that need it
             _ = self.tokenizer
 
+    def compile(self, grammar: str) -> Future[Grammar]:
+        """Returns at once. While the caller holds the finished future, `start` does not wait."""
+        if (compiled := self._compiled.get(grammar)) is None:
+            compiled = self._compiled[grammar] = Future()
+            self._recent.append(compiled)
+            self._threads.submit(self._compile_if_wanted, grammar, weakref.ref(compiled))
+        return compiled
+
     def start(self, grammar: str) -> Grammar:
+        return Grammar(self.compile(grammar).result().matcher.deep_copy())
+
+    def _compile_if_wanted(self, grammar: str, wanted: weakref.ref[Future[Grammar]]) -> None:
+        """Nobody holds the future of a grammar whose requests were aborted while it queued."""
+        if (compiled := wanted()) is None:
+            return
+        try:
+            compiled.set_result(self._build(grammar))
+        except Exception as error:
+            compiled.set_exception(error)
+
+    def _build(self, grammar: str) -> Grammar:
         from llguidance import LLMatcher
 
         try:
             tokenizer = self.tokenizer
         except ValueError as error:
             raise RequestError(f"this model's tokenizer cannot follow a grammar: {error}", "response_format") from None
-        return Grammar(LLMatcher(tokenizer, grammar, log_level=0))
+        start = Grammar(LLMatcher(tokenizer, grammar, log_level=0))
+        start.allowed()  # the first mask builds lexer states that the copies share
+        return start

@@ -1,36 +1,78 @@
 """What every handler needs from a request."""
 
 import asyncio
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from litestar import Request
 
+from draftwood.server.http.context import RequestContext
 from draftwood.server.protocol import limits
+from draftwood.server.protocol.bodies import Body
 from draftwood.server.protocol.errors import CLIENT_LEFT, ApiError
+from draftwood.server.protocol.json_body import decode
 from draftwood.server.service import Service
 
 HttpRequest = Request[Any, Any, Any]
+B = TypeVar("B", bound=Body)
+T = TypeVar("T")
+
+BODY_S = 60.0  # for the whole body, from the end of the headers
+INLINE_BYTES = 8 << 10  # such a body decodes in less time than a thread takes to start
 
 
 def service_of(request: HttpRequest) -> Service:
     return request.app.state.service
 
 
+def context_of(request: HttpRequest) -> RequestContext:
+    return request.scope["state"]["context"]
+
+
+async def read_json(request: HttpRequest, kind: type[B]) -> B:
+    """The decoded body. Its `timeout`, if it has one, holds from here on."""
+    service, context, raw = service_of(request), context_of(request), await read_body(request)
+    if len(raw) <= INLINE_BYTES:
+        body = decode(raw, kind)
+    else:
+        async with service.before_admission(context):
+            body = await service.off_loop(lambda: decode(raw, kind), len(raw))
+    context.timeout_s = getattr(body, "timeout", None)
+    return body
+
+
+async def prepare(request: HttpRequest, work: Callable[[], T]) -> T:
+    """Run `work` on a thread. A deadline, a hang-up or a drain ends the wait."""
+    service, context = service_of(request), context_of(request)
+    async with service.before_admission(context):
+        return await service.prepare(work, context.body_bytes)
+
+
 async def read_body(request: HttpRequest) -> bytes:
-    too_large = ApiError(413, f"The body is over the limit of {limits.MAX_BODY_BYTES} bytes.", code="body_too_large")
-    if (request.content_length or 0) > limits.MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    while True:
-        try:
-            async with asyncio.timeout(limits.CLIENT_STALL_S):
-                message: Any = await request.receive()
-        except TimeoutError:
-            raise ApiError(408, "The body stopped arriving.") from None
-        if message["type"] == "http.disconnect":
-            raise ApiError(CLIENT_LEFT, "The client left.")
-        body += message["body"]
-        if len(body) > limits.MAX_BODY_BYTES:
-            raise too_large
-        if not message["more_body"]:
-            return bytes(body)
+    service, context, body = service_of(request), context_of(request), bytearray()
+    check_size(request.content_length or 0)
+    try:
+        async with service.before_admission(context), asyncio.timeout(BODY_S):
+            while not context.received:
+                async with asyncio.timeout(limits.CLIENT_STALL_S):
+                    message: Any = await request.receive()
+                context.check()
+                if message["type"] == "http.disconnect":
+                    raise ApiError(CLIENT_LEFT, "The client left.")
+                body += message["body"]
+                context.body_bytes += len(message["body"])
+                check_size(context.body_bytes)
+                service.bodies.update(context)
+                context.check()
+                context.received = not message["more_body"]
+        return bytes(body)
+    except TimeoutError:
+        pauses = f"with no pause of {limits.CLIENT_STALL_S:g} s"
+        raise ApiError(408, f"The body stopped arriving. It must come within {BODY_S:g} s, {pauses}.") from None
+    finally:
+        body.clear()  # an error's traceback holds this frame until the next collection
+
+
+def check_size(size_bytes: int) -> None:
+    if size_bytes > limits.MAX_BODY_BYTES:
+        raise ApiError(413, f"The body is over the limit of {limits.MAX_BODY_BYTES} bytes.", code="body_too_large")

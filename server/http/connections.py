@@ -1,0 +1,122 @@
+"""Bounds on what clients can hold by being idle or slow: connections, and the bytes of their bodies.
+
+When either runs out, the client that has kept us waiting longest loses its share. Refusing the newcomer would let
+idle clients lock everyone else out.
+"""
+
+import asyncio
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from draftwood.server.http.context import RequestContext
+from draftwood.server.protocol.errors import CLIENT_LEFT, ApiError
+
+HEADERS_S = 20.0  # from a connection's opening, or from the first byte of a later request
+MAX_CONNECTIONS = 2048
+ACCEPT_BATCH = 32  # accepted in one turn of the event loop; the bound takes effect a few turns later
+SPARE_FILES = 8 * ACCEPT_BATCH
+MAX_HELD_BYTES = 96 << 20
+SMALL_BODY_BYTES = 64 << 10  # these are always taken: the bound on connections bounds them
+
+
+def connection_limit(places: int) -> int:
+    """Room for twice the requests that can be admitted, as far as this process may open files."""
+    wanted = max(MAX_CONNECTIONS, 2 * places) + SPARE_FILES
+    files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if files != resource.RLIM_INFINITY and files < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (wanted if most == resource.RLIM_INFINITY else min(wanted, most), most)
+            )
+        wanted = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return max(wanted - SPARE_FILES, wanted // 2)
+
+
+def bounded_protocol(limit: int) -> type[asyncio.Protocol]:
+    """A protocol class for uvicorn, with a table of connections of its own."""
+    return type("BoundedConnection", (Connection,), {"_limit": limit, "_open": {}})
+
+
+class Connection(H11Protocol):
+    """uvicorn waits for headers for ever. A request finds its connection in `scope["state"]["connection"]`."""
+
+    _limit: int
+    _open: dict["Connection", None]  # least recently used first
+
+    def __init__(self, *, app_state: dict[str, Any], **options: Any) -> None:
+        super().__init__(app_state=app_state | {"connection": self}, **options)
+        self._request: RequestContext | None = None
+        self._headers_due: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_headers()
+        self._open[self] = None
+        if len(self._open) > self._limit:
+            oldest = next(each for each in self._open if not (each._request and each._request.received))
+            del self._open[oldest]
+            oldest.transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        if self._request is None:  # the next request's headers, or the rest of a body that was refused
+            self._expect_headers()
+        super().data_received(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._open.pop(self, None)
+        self._forget_headers()
+        if self._request:
+            self._request.interrupt(ApiError(CLIENT_LEFT, "The client left."))
+
+    @contextmanager
+    def serving(self, request: RequestContext) -> Iterator[None]:
+        self._request = request
+        self._forget_headers()
+        self._touch()
+        try:
+            yield
+        finally:
+            if self._request is request:  # a pipelined one may have begun already
+                self._request = None
+                self._touch()
+
+    def _touch(self) -> None:
+        if self in self._open:
+            self._open[self] = self._open.pop(self)
+
+    def _expect_headers(self) -> None:
+        if self._headers_due is None:
+            self._headers_due = asyncio.get_running_loop().call_later(HEADERS_S, self.transport.close)
+
+    def _forget_headers(self) -> None:
+        if self._headers_due:
+            self._headers_due.cancel()
+            self._headers_due = None
+
+
+class BodyBudget:
+    """A large body counts until its request ends, since what was decoded from it lives as long."""
+
+    def __init__(self) -> None:
+        self._held: dict[RequestContext, int] = {}  # oldest first
+        self._total_bytes = 0
+
+    def update(self, request: RequestContext) -> None:
+        """More of its body has come. This may interrupt it, or others whose bodies are unfinished."""
+        if request.body_bytes <= SMALL_BODY_BYTES:
+            return
+        self._total_bytes += request.body_bytes - self._held.get(request, 0)
+        self._held[request] = request.body_bytes
+        while self._total_bytes > MAX_HELD_BYTES:
+            slowest = next(each for each in self._held if not each.received)
+            self.release(slowest)
+            message = f"The server holds its limit of {MAX_HELD_BYTES} bytes of request bodies. Try again shortly."
+            slowest.interrupt(ApiError(429, message, code="queue_full"))
+
+    def release(self, request: RequestContext) -> None:
+        self._total_bytes -= self._held.pop(request, 0)
