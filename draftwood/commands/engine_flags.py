@@ -21,7 +21,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--tensor-parallel-size", type=int, metavar="N", help="share each layer among N GPUs or processes (default: 1)")
     add("--kv-cache-gb", type=float, help="size of the KV pool")
     add("--kv-cache-dtype", choices=CHOICES["kv_cache_dtype"], help="precision of the KV pool")
-    add("--max-model-len", type=int, help="most tokens in a prompt and its answer (default: the model's)")
+    add("--max-model-len", type=int, help="most tokens in a prompt and its completion (default: the model's)")
     add("--max-num-seqs", type=int, help=f"most requests running at once (default: {EngineConfig.max_num_seqs})")
     add("--max-token-latency-ms", type=float, help="cut prompts into chunks that keep each step this short")
     add("--tree-rows", type=int, help="a fixed tree size in place of the controller's, for measurements")

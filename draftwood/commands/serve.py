@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--request-timeout-s", type=float, help="a deadline for every request (default: none)")
     add("--drain-timeout-s", type=float, help=f"how long SIGTERM waits (default: {ServerConfig.drain_timeout_s:g})")
     add("--wandb", metavar="PROJECT", help="log acceptance, throughput and latency to this W&B project")
-    add("--capture", type=Path, metavar="DIR", help="record prompts and answers here, for `draftwood distill`")
+    add("--capture", type=Path, metavar="DIR", help="record prompts and completions here, for `draftwood distill`")
     add("--capture-max-mb", type=float, metavar="MB", help=f"stop recording at this size (default: {CAPTURE_MAX_MB})")
     add_cluster_flags(parser)
 
@@ -90,7 +90,12 @@ def open_capture(args: argparse.Namespace, engine: EngineConfig) -> Iterator[Cap
 
 
 def load_tokenizer(model: str, chat_template: str | None) -> Tokenizer:
-    """transformers imports torch wherever it finds it, which would cost the front end 235 MB and seconds."""
+    """transformers 5 imports torch wherever it finds it, which would cost the front end 235 MB and seconds.
+
+    It has no switch for that, but it supports machines without torch, and a None in `sys.modules` is Python's
+    documented way to make a module look missing. pyproject.toml holds transformers below 6, and a test checks that the
+    front end serves without torch mapped.
+    """
     if "torch" in sys.modules:
         return Tokenizer.load(model, chat_template)
     sys.modules["torch"] = None  # type: ignore[assignment]

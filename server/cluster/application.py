@@ -7,8 +7,8 @@ from ray import serve
 from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
-from draftwood.server.cluster.mailbox import Address
 from draftwood.server.cluster.replica import Replica
+from draftwood.server.cluster.reports import Address
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.spec.config import EngineConfig
 
@@ -19,7 +19,7 @@ DOWNSCALE_S = 300
 
 
 def deploy(
-    cluster: ClusterConfig, engine: EngineConfig, resources: dict[str, int], name: str, mailbox: Address
+    cluster: ClusterConfig, engine: EngineConfig, resources: dict[str, int], name: str, address: Address
 ) -> DeploymentHandle:
     """Returns at once, with the handle of the decode pool."""
     pool = serve.deployment(
@@ -34,8 +34,8 @@ def deploy(
     prefill = None
     if cluster.prefill_replicas:
         sized = pool.options(name="prefill", num_replicas=cluster.prefill_replicas)
-        prefill = sized.bind(cluster, engine, mailbox, False, None)
-    decode = pool.options(name="decode", **scaling(cluster)).bind(cluster, engine, mailbox, True, prefill)
+        prefill = sized.bind(cluster, engine, address, False, None)
+    decode = pool.options(name="decode", **scaling(cluster)).bind(cluster, engine, address, True, prefill)
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     serve.start(proxy_location="Disabled", logging_config=LOGGING)
     target = serve.RunTarget(decode, name=name, route_prefix=None)

@@ -1,4 +1,4 @@
-"""The front end's side of the cluster. It remembers every stream's tokens, so a replica holds nothing that matters."""
+"""The front end's side of the cluster. It rereplicas every stream's tokens, so a replica holds nothing that matters."""
 
 import asyncio
 import logging
@@ -13,10 +13,10 @@ from ray.exceptions import RayError
 
 from draftwood.server.cluster.application import deploy
 from draftwood.server.cluster.fleet import Fleet
-from draftwood.server.cluster.mailbox import Letter, Mailbox
+from draftwood.server.cluster.reports import Report, ReportServer
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.server.engine_client.backend import Deliver
-from draftwood.server.engine_client.resumption import Unfinished
+from draftwood.server.engine_client.resumption import ResumableRequest
 from draftwood.server.protocol.errors import ApiError
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
@@ -25,30 +25,30 @@ from draftwood.spec.scheduling.request import ModelInfo, Request
 
 log = logging.getLogger(__name__)
 
-MOST_STRIKES = 6  # replicas that may be lost under one request before it gets any further
+MAX_STRIKES = 6  # replicas that may be lost under one request before it gets any further
 
 
 class Cluster:
     """A `Backend`."""
 
     def __init__(self, cluster: ClusterConfig, engine: EngineConfig, resources: dict[str, int], name: str) -> None:
-        self._mailbox = Mailbox(ray.util.get_node_ip_address())
-        self._handle = deploy(cluster, engine, resources, name, self._mailbox.address)
+        self._report_server = ReportServer(ray.util.get_node_ip_address())
+        self._handle = deploy(cluster, engine, resources, name, self._report_server.address)
         self._name, self._shared = name, cluster.ray_address is not None
         self._fleet = Fleet()
         self._info: ModelInfo | None = None  # once every replica has first come up
-        self._open: dict[str, tuple[Unfinished, asyncio.Task[None]]] = {}  # by request id
-        self._attempts: dict[str, Unfinished] = {}  # by attempt id
+        self._open: dict[str, tuple[ResumableRequest, asyncio.Task[None]]] = {}  # by request id
+        self._attempts: dict[str, ResumableRequest] = {}  # by attempt id
         self.ready = False
 
     async def run(self, on_ready: Callable[[ModelInfo], None], on_step: Callable[[StepStats], None]) -> NoReturn:
         self._on_ready, self._on_step = on_ready, on_step
-        async with self._mailbox.open() as letters:
+        async with self._report_server.open() as reports:
             try:
                 while True:
-                    for letter in await letters.take():
-                        self._read(letter)
-                    await self._take_stock()
+                    for report in await reports.take():
+                        self._read(report)
+                    await self._update_readiness()
             except RayError as error:
                 raise UserError(f"lost the Ray cluster: {type(error).__name__}") from None
             finally:
@@ -57,8 +57,8 @@ class Cluster:
                         await asyncio.to_thread(serve.delete, self._name)
 
     def submit(self, request: Request, deliver: Deliver) -> None:
-        entry = Unfinished(request, deliver)
-        self._open[request.id] = entry, asyncio.create_task(self._pursue(entry))
+        entry = ResumableRequest(request, deliver)
+        self._open[request.id] = entry, asyncio.create_task(self._dispatch(entry))
 
     def abort(self, request_id: str) -> None:
         if request_id in self._open:
@@ -69,10 +69,10 @@ class Cluster:
         self._attempts.pop(entry.attempt_id, None)
         return task
 
-    async def _pursue(self, entry: Unfinished) -> None:
-        """Hand a request to one replica after another, until one has put its last output in the mailbox."""
-        while entry.strikes < MOST_STRIKES:
-            call = self._handle.answer.remote(entry.next_attempt())
+    async def _dispatch(self, entry: ResumableRequest) -> None:
+        """Hand a request to one replica after another, until one has reported its last output."""
+        while entry.strikes < MAX_STRIKES:
+            call = self._handle.generate.remote(entry.next_attempt())
             self._attempts[entry.attempt_id] = entry
             try:
                 await call
@@ -89,14 +89,14 @@ class Cluster:
         self._close(entry.request.id)
         entry.deliver(ApiError(503, "Every replica that took this request was lost.", code="replicas_lost"))
 
-    async def _take_stock(self) -> None:
+    async def _update_readiness(self) -> None:
         if self._fleet.forget_silent(time.monotonic()):
-            self._report(StepStats())
+            self._publish_stats(StepStats())
         if self._info is None and await self._deployed() and self._fleet.engines:
             self._info = self._fleet.info()
             self._on_ready(self._info)
         self.ready = bool(self._info and self._fleet.engines)
-        if self._info and not self._fleet.members:
+        if self._info and not self._fleet.replicas:
             await asyncio.to_thread(serve.status)  # raises if Ray itself has gone
 
     async def _deployed(self) -> bool:
@@ -106,34 +106,34 @@ class Cluster:
             raise UserError(f"the replicas did not start: {max(reasons, key=len).strip().splitlines()[-1]}")
         return bool(application.status == "RUNNING")
 
-    def _read(self, letter: Letter) -> None:
-        member = self._fleet.hear(letter, time.monotonic())
-        for item in letter.items:
+    def _read(self, report: Report) -> None:
+        replica = self._fleet.update(report, time.monotonic())
+        for item in report.items:
             if isinstance(item, StepStats):
-                member.last = item
-                self._report(item)
+                replica.last = item
+                self._publish_stats(item)
             elif isinstance(item, ModelInfo):
-                member.starts += 1
+                replica.starts += 1
                 if self._info:
-                    log.info("replica %s is ready", letter.sender)
-                    if member.starts > 1:
+                    log.info("replica %s is ready", report.sender)
+                    if replica.starts > 1:
                         self._on_ready(self._info)
             elif isinstance(item, UserError):
                 if self._info is None:
                     raise item
-                log.error("replica %s has no engine: %s", letter.sender, item)
+                log.error("replica %s has no engine: %s", report.sender, item)
             else:
                 self._deliver(*item)
 
-    def _report(self, stats: StepStats) -> None:
+    def _publish_stats(self, stats: StepStats) -> None:
         if self._info:
             self._on_step(self._fleet.total(stats, self._info.kv_pages))
 
-    def _deliver(self, attempt_id: str, news: Output | Exception) -> None:
+    def _deliver(self, attempt_id: str, output: Output | Exception) -> None:
         if (entry := self._attempts.get(attempt_id)) is None:
             return  # aborted, or already carrying on elsewhere from an earlier token
-        if isinstance(news, Exception) or news.finish:
+        if isinstance(output, Exception) or output.finish:
             self._close(entry.request.id)
         else:
-            entry.advance(news)
-        entry.deliver(news)
+            entry.advance(output)
+        entry.deliver(output)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from draftwood.server.cluster.mailbox import HEARTBEAT_S, Letter
+from draftwood.server.cluster.reports import HEARTBEAT_S, Report
 from draftwood.spec.outputs import StepStats
 from draftwood.spec.scheduling.request import ModelInfo
 
@@ -10,33 +10,35 @@ SILENT_S = 5 * HEARTBEAT_S
 
 
 @dataclass
-class Member:
+class ReplicaState:
     decodes: bool
     info: ModelInfo | None = None
-    heard_s: float = 0.0
+    last_report_s: float = 0.0
     starts: int = 0  # of its engine
     last: StepStats = field(default_factory=StepStats)
 
 
 class Fleet:
     def __init__(self) -> None:
-        self.members: dict[str, Member] = {}
+        self.replicas: dict[str, ReplicaState] = {}
 
-    def hear(self, letter: Letter, now_s: float) -> Member:
-        member = self.members.setdefault(letter.sender, Member(letter.decodes))
-        member.info, member.heard_s = letter.info, now_s
-        return member
+    def update(self, report: Report, now_s: float) -> ReplicaState:
+        replica = self.replicas.setdefault(report.sender, ReplicaState(report.decodes))
+        replica.info, replica.last_report_s = report.info, now_s
+        return replica
 
     def forget_silent(self, now_s: float) -> bool:
-        """Only the figures depend on this. One that speaks again is simply back."""
-        count = len(self.members)
-        self.members = {name: member for name, member in self.members.items() if now_s - member.heard_s < SILENT_S}
-        return len(self.members) < count
+        """Only the figures depend on this. One that reports again is simply back."""
+        count = len(self.replicas)
+        self.replicas = {
+            name: replica for name, replica in self.replicas.items() if now_s - replica.last_report_s < SILENT_S
+        }
+        return len(self.replicas) < count
 
     @property
     def engines(self) -> list[ModelInfo]:
         """Those that can decode now."""
-        return [member.info for member in self.members.values() if member.decodes and member.info]
+        return [replica.info for replica in self.replicas.values() if replica.decodes and replica.info]
 
     def info(self) -> ModelInfo:
         engines = self.engines
@@ -49,11 +51,11 @@ class Fleet:
 
     def total(self, stats: StepStats, kv_pages: int) -> StepStats:
         """One replica's step, with the whole fleet's gauges. KV use is scaled to a pool of `kv_pages`."""
-        members = self.members.values()
-        used = sum(member.last.used_pages for member in members if member.decodes and member.info)
+        replicas = self.replicas.values()
+        used = sum(replica.last.used_pages for replica in replicas if replica.decodes and replica.info)
         return replace(
             stats,
-            running=sum(member.last.running for member in members),
-            waiting=sum(member.last.waiting for member in members),
+            running=sum(replica.last.running for replica in replicas),
+            waiting=sum(replica.last.waiting for replica in replicas),
             used_pages=used and -(-used * kv_pages // sum(info.kv_pages for info in self.engines)),
         )

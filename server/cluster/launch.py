@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 from importlib.util import find_spec
 
+from draftwood.server.cluster.ray_patches import without_api_server
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.server.engine_client.backend import Backend
 from draftwood.spec.config import EngineConfig
@@ -27,14 +28,10 @@ LOCAL_ENVIRONMENT = {
 def start_local_ray(cpus: int = 1) -> str:
     """Returns its address. It ends with the calling thread, and talks to nothing beyond this machine."""
     os.environ.update(LOCAL_ENVIRONMENT)
-    from unittest.mock import patch
-
     import ray
-    from ray._private.node import Node
 
-    # Even with the dashboard and usage statistics off, Ray's API server asks cloud metadata addresses where it runs.
-    # Nothing here needs that server. Stating that there are no TPUs spares another such question.
-    with patch.object(Node, "start_api_server"):
+    # Stating that there are no TPUs spares a question to a cloud metadata address.
+    with without_api_server():
         ray.init("local", num_cpus=cpus, resources={"TPU": 0}, include_dashboard=False, logging_level=logging.ERROR)
     return str(ray.get_runtime_context().gcs_address)
 

@@ -12,8 +12,9 @@ from typing import Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from draftwood.server.cluster.mailbox import Address, Item, Letter, Sender, Tray
 from draftwood.server.cluster.placement import Prefixes, block_names
+from draftwood.server.cluster.ray_patches import bind_replica_to_loopback
+from draftwood.server.cluster.reports import Address, BatchQueue, Item, Report, ReportClient
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.server.engine_client.supervisor import Supervisor
 from draftwood.server.engine_client.worker import load_engine
@@ -27,21 +28,13 @@ log = logging.getLogger(__name__)
 
 ACCEPT_S = 3.0  # for a prefill replica to take a prompt; Serve would hold the call until a dead pool was back
 TRANSFER_S = 120.0
-LAST_WORDS_S = 5.0  # for the front end to report a failure to load in one line, before Serve does so at length
+EXIT_DELAY_S = 5.0  # for the front end to report a failure to load in one line, before Serve does so at length
 
 
-def load_courier(config: EngineConfig) -> object:
+def load_connector(config: EngineConfig) -> object:
     from draftwood.spec.parallel.kv_connector import KVConnector  # imports torch, which only the engine's process needs
 
     return KVConnector(load_engine(config))
-
-
-def stay_on_loopback() -> None:
-    """Serve opens a port on every interface for each replica, just after this runs, and has no setting for it."""
-    from ray.serve._private import replica
-
-    add_port = replica.add_port_to_grpc_server
-    replica.add_port_to_grpc_server = lambda server, address: add_port(server, address.replace("[::]", "127.0.0.1"))
 
 
 class Replica:
@@ -49,50 +42,50 @@ class Replica:
         self,
         cluster: ClusterConfig,
         engine: EngineConfig,
-        mailbox: Address,
+        address: Address,
         decodes: bool,
         pool: DeploymentHandle | None,
     ) -> None:
         """Serve routes nothing here until this returns. `pool` is the prefill pool, for a replica that uses one."""
         if not cluster.ray_address:
-            stay_on_loopback()
+            bind_replica_to_loopback()
         self._cluster, self._decodes, self._pool = cluster, decodes, pool
-        self._sender = await Sender.connect(mailbox)
-        self._engine = Supervisor(partial(load_courier if cluster.prefill_replicas else load_engine, engine))
-        self._outbox = Tray[Item]()
-        self._posted = asyncio.Event()  # set once what is in the outbox now has reached the mailbox
+        self._client = await ReportClient.connect(address)
+        self._engine = Supervisor(partial(load_connector if cluster.prefill_replicas else load_engine, engine))
+        self._outbox = BatchQueue[Item]()
+        self._sent = asyncio.Event()  # set once what is in the outbox now has reached the front end
         self._loaded = asyncio.Event()
-        self._tasks = [asyncio.create_task(work) for work in (self._run_engine(), self._post_letters())]
+        self._tasks = [asyncio.create_task(work) for work in (self._run_engine(), self._send_reports())]
         for task in self._tasks:
             task.add_done_callback(lambda _: os._exit(1))  # its requests go elsewhere, and Serve starts another
         await self._loaded.wait()
 
-    async def answer(self, request: Request) -> None:
-        """Returns only when the last output is in the mailbox. So a call that fails is the one sign of lost tokens."""
-        imported, posted = await self._prefill_elsewhere(request), self._posted
+    async def generate(self, request: Request) -> None:
+        """Returns once the front end has the last output, so a call that fails is the one sign of lost tokens."""
+        imported, sent = await self._prefill_elsewhere(request), self._sent
 
-        def post(news: Output | Exception) -> None:
-            nonlocal posted
-            if imported and isinstance(news, Output):  # the caller is told only of work that was really saved
-                news = replace(news, cached_tokens=max(news.cached_tokens - imported, 0))
-            self._outbox.put((request.id, news))
-            posted = self._posted
+        def report(output: Output | Exception) -> None:
+            nonlocal sent
+            if imported and isinstance(output, Output):  # the caller is told only of work that was really saved
+                output = replace(output, cached_tokens=max(output.cached_tokens - imported, 0))
+            self._outbox.put((request.id, output))
+            sent = self._sent
 
-        await self._run(request, post)
-        await posted.wait()
+        await self._run(request, report)
+        await sent.wait()
 
     async def prefill(self, request: Export) -> AsyncIterator[Output | Exception | None]:
         yield None  # taken
         yield await self._run(request)
 
-    async def _run(self, request: Request, each: Callable[[Any], None] = lambda news: None) -> Output | Exception:
-        """Returns the last news. Cancelling it aborts the request."""
+    async def _run(self, request: Request, each: Callable[[Any], None] = lambda output: None) -> Output | Exception:
+        """Returns the last output. Cancelling it aborts the request."""
         last: asyncio.Future[Output | Exception] = asyncio.get_running_loop().create_future()
 
-        def deliver(news: Output | Exception) -> None:
-            each(news)
-            if (isinstance(news, Exception) or news.finish) and not last.done():
-                last.set_result(news)
+        def deliver(output: Output | Exception) -> None:
+            each(output)
+            if (isinstance(output, Exception) or output.finish) and not last.done():
+                last.set_result(output)
 
         self._engine.submit(request, deliver)
         try:
@@ -131,19 +124,19 @@ class Replica:
             await self._engine.run(self._on_ready, self._outbox.put)
         except UserError as error:
             self._outbox.put(error)
-            await self._posted.wait()
-            await asyncio.sleep(0 if self._loaded.is_set() else LAST_WORDS_S)
+            await self._sent.wait()
+            await asyncio.sleep(0 if self._loaded.is_set() else EXIT_DELAY_S)
 
-    async def _post_letters(self) -> None:
+    async def _send_reports(self) -> None:
         """One at a time, which keeps them in order."""
         name = serve.get_replica_context().replica_id.unique_id
         with suppress(OSError, EOFError):
             while True:
                 items = await self._outbox.take()
-                posted, self._posted = self._posted, asyncio.Event()
-                await self._sender.post(Letter(name, self._decodes, self._info if self._engine.ready else None, items))
-                posted.set()
-        await asyncio.sleep(LAST_WORDS_S)  # the front end is leaving, and Ray would report this exit as a crash
+                sent, self._sent = self._sent, asyncio.Event()
+                await self._client.send(Report(name, self._decodes, self._info if self._engine.ready else None, items))
+                sent.set()
+        await asyncio.sleep(EXIT_DELAY_S)  # the front end is leaving, and Ray would report this exit as a crash
 
 
 async def fetch(pool: DeploymentHandle, request: Export) -> tuple[KVPayload, int]:

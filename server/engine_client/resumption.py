@@ -10,7 +10,7 @@ CLEARING_TOKENS = 8
 
 
 @dataclass(eq=False)
-class Unfinished:
+class ResumableRequest:
     request: Request
     deliver: Deliver
     tokens: list[int] = field(default_factory=list)  # delivered so far

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from draftwood.server.engine_client.backend import Deliver
 from draftwood.server.engine_client.process import Link, engine_process
-from draftwood.server.engine_client.resumption import Unfinished
+from draftwood.server.engine_client.resumption import ResumableRequest
 from draftwood.server.engine_client.wire import Abort, Refusal
 from draftwood.server.protocol.errors import ApiError
 from draftwood.spec.errors import UserError
@@ -28,9 +28,9 @@ class Supervisor:
         """`build` is pickled, and called in the new process for its engine."""
         self.ready = False
         self._build = build
-        self._unfinished: dict[str, Unfinished] = {}  # by request id, oldest first
-        self._in_engine: dict[str, Unfinished] = {}  # by attempt id
-        self._alone: Unfinished | None = None
+        self._unfinished: dict[str, ResumableRequest] = {}  # by request id, oldest first
+        self._in_engine: dict[str, ResumableRequest] = {}  # by attempt id
+        self._alone: ResumableRequest | None = None
         self._outbox: list[Request | Abort] = []
         self._link: Link
 
@@ -46,7 +46,7 @@ class Supervisor:
         raise failure
 
     def submit(self, request: Request, deliver: Deliver) -> None:
-        entry = self._unfinished[request.id] = Unfinished(request, deliver)
+        entry = self._unfinished[request.id] = ResumableRequest(request, deliver)
         if self.ready and self._alone is None:
             self._send(entry)
 
@@ -105,7 +105,7 @@ class Supervisor:
         if entry is self._alone and not (entry.suspect and attempt_id in self._in_engine):
             self._withdraw(entry)
 
-    def _send(self, entry: Unfinished) -> None:
+    def _send(self, entry: ResumableRequest) -> None:
         self._post(entry.next_attempt())
         self._in_engine[entry.attempt_id] = entry
 
@@ -119,7 +119,7 @@ class Supervisor:
         batch, self._outbox = self._outbox, []
         self._link.send(batch)
 
-    def _withdraw(self, entry: Unfinished) -> None:
+    def _withdraw(self, entry: ResumableRequest) -> None:
         if self._in_engine.pop(entry.attempt_id, None) is not None:
             self._post(Abort(entry.attempt_id))
         if entry is self._alone:

@@ -1,7 +1,7 @@
 """The way back from replicas to the front end.
 
 Each request is one call through Serve, which so knows every queue and every death. Tokens do not return through those
-calls, as a message through Ray costs milliseconds. A replica posts one letter for a whole step, on a socket of its own.
+calls, as a message through Ray costs milliseconds. A replica sends one report a step, on a socket of its own.
 """
 
 import asyncio
@@ -19,29 +19,29 @@ from draftwood.spec.scheduling.request import ModelInfo
 T = TypeVar("T")
 
 HEARTBEAT_S = 1.0  # a replica is never silent for longer
-GREETING_S = 10.0  # for a caller to give the key
-RECEIPT = b"."
+HANDSHAKE_S = 10.0  # for a caller to give the key
+ACK = b"."
 
-# An attempt's id with its news, a step's figures, a newly started engine, or why none could start.
+# An attempt's id with its output, a step's figures, a newly started engine, or why none could start.
 Item = tuple[str, Output | Exception] | StepStats | ModelInfo | UserError
 
 
-class Letter(NamedTuple):
+class Report(NamedTuple):
     sender: str
     decodes: bool  # False in the prefill pool
     info: ModelInfo | None  # None while its engine is down
     items: list[Item]
 
 
-class Tray(Generic[T]):
-    """Things pile up here until they are all taken at once."""
+class BatchQueue(Generic[T]):
+    """A queue whose items are all taken at once."""
 
     def __init__(self) -> None:
-        self._things: list[T] = []
+        self._items: list[T] = []
         self._full = asyncio.Event()
 
-    def put(self, thing: T) -> None:
-        self._things.append(thing)
+    def put(self, item: T) -> None:
+        self._items.append(item)
         self._full.set()
 
     async def take(self) -> list[T]:
@@ -50,8 +50,8 @@ class Tray(Generic[T]):
             async with asyncio.timeout(HEARTBEAT_S):
                 await self._full.wait()
         self._full.clear()
-        things, self._things = self._things, []
-        return things
+        items, self._items = self._items, []
+        return items
 
 
 class Address(NamedTuple):
@@ -60,20 +60,20 @@ class Address(NamedTuple):
     key: bytes  # replicas get it through Ray, and nothing is unpickled from a caller without it
 
 
-class Mailbox:
+class ReportServer:
     """The front end's side."""
 
     def __init__(self, host: str) -> None:
         self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self.address = Address(host, self._socket.getsockname()[1], secrets.token_bytes(32))
-        self._letters = Tray[Letter]()
+        self._reports = BatchQueue[Report]()
         self._callers: set[asyncio.StreamWriter] = set()
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[Tray[Letter]]:
+    async def open(self) -> AsyncIterator[BatchQueue[Report]]:
         server = await asyncio.start_server(self._receive, sock=self._socket)
         try:
-            yield self._letters
+            yield self._reports
         finally:
             server.close()
             for caller in self._callers:
@@ -83,32 +83,32 @@ class Mailbox:
         self._callers.add(caller)
         try:
             with suppress(OSError, EOFError):
-                key = await asyncio.wait_for(reader.readexactly(len(self.address.key)), GREETING_S)
+                key = await asyncio.wait_for(reader.readexactly(len(self.address.key)), HANDSHAKE_S)
                 if not secrets.compare_digest(key, self.address.key):
                     return
                 unpacker = Unpacker()
                 while data := await reader.read(1 << 16):
-                    for letter in unpacker.feed(data):
-                        self._letters.put(letter)
-                        caller.write(RECEIPT)
+                    for report in unpacker.feed(data):
+                        self._reports.put(report)
+                        caller.write(ACK)
         finally:
             self._callers.remove(caller)
             caller.close()
 
 
-class Sender:
+class ReportClient:
     """A replica's side."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 
     @classmethod
-    async def connect(cls, address: Address) -> "Sender":
+    async def connect(cls, address: Address) -> "ReportClient":
         reader, writer = await asyncio.open_connection(address.host, address.port)
         writer.write(address.key)
         return cls(reader, writer)
 
-    async def post(self, letter: Letter) -> None:
+    async def send(self, report: Report) -> None:
         """Returns once the front end has it."""
-        self._writer.write(pack(letter))
-        await self._reader.readexactly(len(RECEIPT))
+        self._writer.write(pack(report))
+        await self._reader.readexactly(len(ACK))
