@@ -2,15 +2,16 @@
 
 import argparse
 import importlib
-import logging
 import sys
+from importlib.metadata import version
 
+from draftwood.server.logs import configure_logging
 from draftwood.spec.errors import UserError
 from draftwood.verify_kernels.errors import UnsupportedError
 
 COMMANDS = {
     "serve": "serve a model over OpenAI's API",
-    "generate": "answer one prompt",
+    "generate": "complete one prompt",
     "distill": "train a draft for a model",
     "export": "write a draft for vLLM, SGLang, speculators or llama.cpp",
     "eval": "measure a draft's acceptance, or a quantised model's quality",
@@ -24,6 +25,7 @@ COMMANDS = {
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="draftwood", description="An LLM server built around speculative decoding.")
+    parser.add_argument("--version", "-V", action="version", version=f"draftwood {version('draftwood')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -31,8 +33,8 @@ def main(argv: list[str] | None = None) -> int:
             module = importlib.import_module(f"draftwood.commands.{name}")
             module.add_arguments(command)
     args = parser.parse_args(argv)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("draftwood").setLevel(logging.INFO)
+    # Other commands keep standard output for their results.
+    configure_logging(sys.stdout if args.command == "serve" else sys.stderr if sys.stderr.isatty() else None)
     try:
         return module.run(args) or 0
     except (UserError, UnsupportedError, OSError) as error:

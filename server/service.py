@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from draftwood.server.call import Call
 from draftwood.server.engine_client.backend import Backend
+from draftwood.server.health import Health, unavailable
 from draftwood.server.http.connections import BodyBudget
 from draftwood.server.http.context import RequestContext
 from draftwood.server.preparation import Workers
@@ -30,7 +31,7 @@ class Service:
     def __init__(self, config: ServerConfig, backend: Backend, capture: Capture | None = None) -> None:
         self.config, self.backend, self._capture = config, backend, capture
         self.started = int(time.time())
-        self.draining = False
+        self.health = Health(backend, self._count_admitted)
         self.metrics = Metrics(config.served_model_name[0], self._count_admitted)
         self.monitor = Monitor(model=config.served_model_name[0], wandb_project=config.wandb)
         self.bodies = BodyBudget()
@@ -42,31 +43,28 @@ class Service:
         self._preparing, self._coding = Workers(), Workers()
 
     def open(self, processor: InputProcessor) -> None:
-        self._processor = processor
+        self._processor, self.health.loaded = processor, True
 
     def on_ready(self, info: ModelInfo) -> None:
+        self.health.note_progress()
         self.metrics.on_ready(info)
         self.monitor.start(info)
 
     def on_step(self, stats: StepStats) -> None:
+        self.health.note_progress()
         self.metrics.on_step(stats)
         self.monitor.on_step(stats)
+        asyncio.get_running_loop().call_soon(self._publish_load)  # once the step's outputs have been delivered
 
     @property
     def processor(self) -> InputProcessor:
         if self._processor is None:
-            raise ApiError(503, "The model is loading.", code="loading")
+            raise unavailable("loading")
         return self._processor
-
-    def check_ready(self) -> None:
-        if self.draining:
-            raise shutting_down()
-        if self.processor and not self.backend.ready:
-            raise ApiError(503, "The engine is restarting.", code="engine_restarting")
 
     def check_room(self, choices: int = 1) -> None:
         """An idle server takes any one request, or a large batch could never get in."""
-        self.check_ready()
+        self.health.check()
         admitted = self._count_admitted()
         if admitted and admitted + choices > self.config.places:
             raise queue_full()
@@ -103,9 +101,12 @@ class Service:
     def admit(self, choices: list[Choice], body: Generation, context: RequestContext) -> Iterator[Call]:
         """However the block is left, the engine holds nothing of this call afterwards."""
         self.check_room(len(choices))
+        if not self._count_admitted():
+            self.health.note_progress()
         call = Call(self.backend, self.metrics, choices, body.stream, context.start_s)
         self._calls.add(call)
         self._idle.clear()
+        self._publish_load()
         context.timeout_s = body.timeout
         try:
             with self._deadline(context, call.fail):
@@ -113,6 +114,7 @@ class Service:
         finally:
             call.fail(ApiError(CLIENT_LEFT, "The client left."))
             self._calls.remove(call)
+            self._publish_load()
             if not self._calls:
                 self._idle.set()
             context.timings = call.timings()
@@ -135,9 +137,9 @@ class Service:
             call.fail(ApiError(503, "The server shut down before this response was complete.", code="draining"))
 
     def _stop_admitting(self) -> None:
-        self.draining = True
+        self.health.draining = True
         for context in self._unadmitted:
-            context.interrupt(shutting_down())
+            context.interrupt(unavailable("draining"))
 
     @contextmanager
     def _deadline(self, context: RequestContext, on_late: Callable[[ApiError], None]) -> Iterator[None]:
@@ -154,8 +156,11 @@ class Service:
     def _count_admitted(self) -> int:
         return sum(len(call.unfinished) for call in self._calls)
 
+    def _publish_load(self) -> None:
+        self.monitor.on_load(self.metrics.load())
+
     def _record(self, call: Call, timings: Timings) -> None:
-        self.metrics.on_request(timings)
+        self.metrics.on_request(timings, call.choices)
         self.monitor.on_request(timings.first_token_s or 0.0, timings.token_s, timings.queue_s)
         if self._capture:
             for choice in call.choices:
@@ -164,7 +169,3 @@ class Service:
 
 def queue_full() -> ApiError:
     return ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
-
-
-def shutting_down() -> ApiError:
-    return ApiError(503, "The server is shutting down.", code="draining")

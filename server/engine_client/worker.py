@@ -1,7 +1,6 @@
 """The engine's process. It ends when the front end closes the socket, and any exception ends it too."""
 
 import gc
-import logging
 import signal
 import socket
 import sys
@@ -10,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from draftwood.server.engine_client.intake import Intake
+from draftwood.server.logs import configure_logging
 from draftwood.spec.channel import Channel
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
@@ -59,8 +59,7 @@ def main() -> None:
     # Ctrl-C and service managers signal the whole group, and the front end needs the engine while it drains.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("draftwood").setLevel(logging.INFO)
+    configure_logging(sys.stdout)
     link = socket.socket(fileno=int(sys.argv[1]))
     link.set_inheritable(False)  # the front end learns of a death from the socket, so no child may keep it open
     with link, suppress(EOFError, ConnectionError):

@@ -15,7 +15,7 @@ from draftwood.server.telemetry.dashboard.routes import dashboard_routes
 def build_app(service: Service) -> Litestar:
     handlers = [*generation.HANDLERS, *tokens.HANDLERS, *status.HANDLERS, *openapi.HANDLERS]
     return Litestar(
-        [*handlers, *dashboard_routes(service.monitor)],
+        [*handlers, *dashboard_routes(service.monitor, service.health)],
         state=State({"service": service}),
         exception_handlers={Exception: error_response},
         openapi_config=None,  # it would see no bodies, since they are decoded by hand

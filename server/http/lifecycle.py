@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import count
 
 import uvicorn
 
@@ -16,6 +17,7 @@ from draftwood.server.http.app import build_app
 from draftwood.server.http.connections import ACCEPT_BATCH, bounded_protocol, connection_limit
 from draftwood.server.http.listener import BACKLOG
 from draftwood.server.http.middleware import Middleware
+from draftwood.server.logs import progress
 from draftwood.server.preparation import in_daemon_thread
 from draftwood.server.protocol.input_processor import InputProcessor
 from draftwood.server.service import Service
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 
 KEEP_ALIVE_S = 620  # longer than any common proxy's, so that the proxy is the one to close an idle connection
 LAST_WRITES_S = 2
+PROGRESS_S = 15
 SWITCH_INTERVAL_S = 0.001  # after each system call, the event loop waits this long for each busy thread
 
 
@@ -87,6 +90,7 @@ async def serve(
 
 async def run_backend(service: Service, load_tokenizer: Callable[[], Tokenizer], url: str) -> None:
     loaded: asyncio.Future[ModelInfo] = asyncio.get_running_loop().create_future()
+    name = service.config.served_model_name[0]
 
     def on_ready(info: ModelInfo) -> None:
         service.on_ready(info)
@@ -100,13 +104,22 @@ async def run_backend(service: Service, load_tokenizer: Callable[[], Tokenizer],
         info = await loaded
         service.open(InputProcessor(tokenizer, info))
         gc.freeze()
-        name = service.config.served_model_name[0]
-        log.info("listening on %s with %s (kernels: %s; draft: %s)", url, name, info.backend, info.draft)
+        about = f"{name} (kernels: {info.backend}; draft: {info.draft})"
+        log.info("listening on %s with %s; the dashboard is at %s/dashboard", url, about, url)
+
+    async def report_progress() -> None:
+        progress.info("loading %s", name)
+        for waits in count(1):
+            await asyncio.sleep(PROGRESS_S)
+            if service.health.loaded:
+                return
+            progress.info("still loading %s after %d s", name, waits * PROGRESS_S)
 
     try:
         async with asyncio.TaskGroup() as group:
             group.create_task(service.backend.run(on_ready, service.on_step))
             group.create_task(open_service())
+            group.create_task(report_progress())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
 

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 OPEN_PATHS = frozenset({"/health", "/health/ready", "/health/live", "/metrics"})
 POLLED_PATHS = OPEN_PATHS | {"/dashboard/curves"}  # these would drown the log
+PAGES = frozenset({"", "/dashboard", "/docs"})
 
 
 class Middleware:
@@ -52,7 +53,7 @@ class Middleware:
         if any(hmac.compare_digest(key.strip(), self._key) for key in offered_keys(headers)):
             return self._app
         # A browser cannot send a key when it opens a page, so it gets one that asks for it.
-        return locked_page if path == "/dashboard" and b"text/html" in headers.get(b"accept", b"") else refuse
+        return locked_page if path in PAGES and b"text/html" in headers.get(b"accept", b"") else refuse
 
 
 def offered_keys(headers: dict[bytes, bytes]) -> list[bytes]:

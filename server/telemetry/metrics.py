@@ -3,10 +3,12 @@
 A step only adds to plain numbers, and a scrape only reads them, so neither waits for the other.
 """
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -16,11 +18,21 @@ from draftwood.spec.outputs import StepStats
 from draftwood.spec.scheduling.request import ModelInfo
 
 BUCKETS_S = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
-HISTOGRAMS = {  # by field of `Timings`
-    "queue_s": ("vllm:request_queue_time_seconds", "From admission to the first step."),
-    "first_token_s": ("vllm:time_to_first_token_seconds", "From arrival to the first token."),
-    "token_s": ("vllm:request_time_per_output_token_seconds", "A request's mean time for each later token."),
-    "total_s": ("vllm:e2e_request_latency_seconds", "From arrival to the last byte."),
+BUCKETS_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+TIMINGS = {  # histograms, by field of `Timings`
+    "queue_s": ("request_queue_time_seconds", "From admission to the first step."),
+    "prefill_s": ("request_prefill_time_seconds", "From the first step to the first token."),
+    "decode_s": ("request_decode_time_seconds", "From the first token to the last."),
+    "first_token_s": ("time_to_first_token_seconds", "From arrival to the first token."),
+    "token_s": ("request_time_per_output_token_seconds", "A request's mean time for each later token."),
+    "total_s": ("e2e_request_latency_seconds", "From arrival to the last byte."),
+}
+HISTOGRAMS = dict(TIMINGS.values()) | {
+    "inter_token_latency_seconds": "Between two outputs of a choice. An output is one step's tokens.",
+    "request_prompt_tokens": "A choice's prompt.",
+    "request_generation_tokens": "A choice's completion.",
+    "request_max_num_generation_tokens": "The longest of a request's completions.",
+    "iteration_tokens_total": "Prompt tokens computed and tokens gained, in one step.",
 }
 COUNTERS = {
     "prompt_tokens": "Tokens of prompts.",
@@ -49,6 +61,12 @@ class Timings:
         return max(0.0, (self.first_token_s or 0.0) - self.prepare_s - self.queue_s)
 
 
+class Load(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    kv_used: float = 0.0  # from 0 to 1
+
+
 class Metrics:
     def __init__(self, model: str, count_admitted: Callable[[], int]) -> None:
         disable_created_metrics()  # some scrapers sum every series whose name contains the one they want
@@ -60,13 +78,13 @@ class Metrics:
         self._totals = dict.fromkeys(COUNTERS, 0)
         self._accepted: Counter[tuple[str, int]] = Counter()
         self._stage_s: dict[str, float] = {}
+        self._plain_s = 0.0
+        self._dropped: Counter[str] = Counter()
         self._finishes = Counter(stop=0, length=0)
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        self._histograms = {
-            field: Histogram(name, text, ["model_name"], buckets=BUCKETS_S, registry=self._registry).labels(model)
-            for field, (name, text) in HISTOGRAMS.items()
-        }
+        self._histograms = {name: self._histogram(name, text) for name, text in HISTOGRAMS.items()}
+        self._last_output_s = WeakKeyDictionary[Choice, float]()
 
     def on_ready(self, info: ModelInfo) -> None:
         self._info = info
@@ -80,11 +98,19 @@ class Metrics:
         totals["spec_decode_num_accepted_tokens"] += len(stats.accepted)
         self._transferred += stats.transferred_tokens
         self._accepted.update(stats.accepted)
+        self._dropped.update(stats.dropped)
+        self._plain_s += stats.plain_s
+        if tokens := stats.prompt_rows + stats.tokens:
+            self._histograms["iteration_tokens_total"].observe(tokens)
         for stage, seconds in stats.stage_s.items():
             self._stage_s[stage] = self._stage_s.get(stage, 0.0) + seconds
 
     def count_tokens(self, choice: Choice, progress: Progress) -> None:
         self._totals["generation_tokens"] += len(progress.tokens)
+        now_s = time.monotonic()
+        if (last_s := self._last_output_s.get(choice)) is not None:
+            self._histograms["inter_token_latency_seconds"].observe(now_s - last_s)
+        self._last_output_s[choice] = now_s
         if progress.first and not choice.shares_prompt:
             self._totals["prompt_tokens"] += len(choice.request.prompt)
             self._totals["prefix_cache_queries"] += len(choice.request.prompt)
@@ -92,22 +118,29 @@ class Metrics:
         if progress.finish:
             self._finishes[progress.finish] += 1
 
-    def on_request(self, timings: Timings) -> None:
-        for field, histogram in self._histograms.items():
+    def on_request(self, timings: Timings, choices: list[Choice]) -> None:
+        for field, (name, _) in TIMINGS.items():
             if (seconds := getattr(timings, field)) is not None:
-                histogram.observe(seconds)
+                self._histograms[name].observe(seconds)
+        for choice in choices:
+            self._histograms["request_prompt_tokens"].observe(len(choice.request.prompt))
+            self._histograms["request_generation_tokens"].observe(len(choice.tokens))
+        self._histograms["request_max_num_generation_tokens"].observe(max(len(choice.tokens) for choice in choices))
+
+    def load(self) -> Load:
+        last, info = self._last, self._info
+        # The engine reports only between steps, and a router must see at once what it has just sent.
+        waiting = max(last.waiting, self._count_admitted() - last.running)
+        return Load(last.running, waiting, last.used_pages / info.kv_pages if info else 0.0)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        last, info = self._last, self._info
-        # The engine reports only between steps, and a router must see at once what it has just sent.
-        waiting = max(last.waiting, self._count_admitted() - last.running)
-        yield self._gauge("vllm:num_requests_running", "Requests in the batch.", last.running)
-        yield self._gauge("vllm:num_requests_waiting", "Requests in the queue.", waiting)
-        used = last.used_pages / info.kv_pages if info else 0.0
-        yield self._gauge("vllm:kv_cache_usage_perc", "The share of KV pages that requests hold, from 0 to 1.", used)
+        load, info = self.load(), self._info
+        yield self._gauge("vllm:num_requests_running", "Requests in the batch.", load.running)
+        yield self._gauge("vllm:num_requests_waiting", "Requests in the queue.", load.waiting)
+        yield self._gauge("vllm:kv_cache_usage_perc", "The share of KV pages that requests hold, 0 to 1.", load.kv_used)
         if info:
             labels = {"block_size": str(info.page_tokens), "num_gpu_blocks": str(info.kv_pages)}
             yield self._gauge("vllm:cache_config_info", "The KV pool.", 1, **labels)
@@ -121,9 +154,18 @@ class Metrics:
         yield self._split("vllm:request_success", "Choices finished.", "finished_reason", self._finishes)
         yield self._split("draftwood:accepted_tokens", "Drafted tokens kept.", "source", by_source)
         yield self._split("draftwood:stage_seconds", "The engine's time.", "stage", self._stage_s)
+        yield self._counter("draftwood:plain_seconds", "Its estimate for the same work with no drafts.", self._plain_s)
+        speedup = self._plain_s / engine_s if (engine_s := sum(self._stage_s.values())) and self._plain_s else 1.0
+        yield self._gauge("draftwood:estimated_speedup", "Plain seconds over stage seconds, since the start.", speedup)
+        yield self._split("draftwood:dropped_drafters", "Drafters that failed.", "drafter", self._dropped)
         yield self._split("draftwood:responses", "Requests, but for health and metrics.", "status", self.responses)
         yield self._counter("draftwood:transferred_tokens", "Prompt tokens from a prefill pool.", self._transferred)
         yield self._counter("draftwood:engine_restarts", "Engines started after a death.", max(0, self._starts - 1))
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        buckets = BUCKETS_S if name.endswith("_seconds") else BUCKETS_TOKENS
+        family = Histogram(f"vllm:{name}", text, ["model_name"], buckets=buckets, registry=self._registry)
+        return family.labels(self._model)
 
     def _gauge(self, name: str, text: str, value: float, **labels: str) -> Metric:
         family = GaugeMetricFamily(name, text, labels=["model_name", *labels])

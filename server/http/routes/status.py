@@ -23,13 +23,13 @@ async def model(request: HttpRequest) -> Json:
     return describe(service, service.name_for(name))
 
 
-@route(["/health", "/health/ready"], http_method=PROBE, summary="Readiness: 503 while loading, restarting or draining")
+@route(["/health", "/health/ready"], http_method=PROBE, summary="Readiness: 503 unless the engine is serving")
 async def ready(request: HttpRequest) -> Json:
-    service_of(request).check_ready()
+    service_of(request).health.check()
     return {"status": "ok"}
 
 
-@route("/health/live", http_method=PROBE, summary="Liveness: 200 for as long as the server answers")
+@route("/health/live", http_method=PROBE, summary="Liveness: 200 for as long as the server responds")
 async def live() -> Json:
     return {"status": "ok"}
 

@@ -7,14 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 from draftwood.server.telemetry.dashboard.charts import SECTIONS
-from draftwood.server.telemetry.dashboard.tally import Point, Tally
+from draftwood.server.telemetry.dashboard.tally import Point, Tally, gauges
 from draftwood.server.telemetry.dashboard.wandb_feed import WandbFeed
+from draftwood.server.telemetry.metrics import Load
 from draftwood.spec.outputs import StepStats
 from draftwood.spec.scheduling.request import ModelInfo
 
 WINDOW_S = 2
 KEPT_WINDOWS = 150
 RECENT_WINDOWS = 30  # the headline figures cover these
+KEPT_EVENTS = 5
 
 
 class Monitor:
@@ -23,7 +25,9 @@ class Monitor:
     ) -> None:
         self._clock = clock
         self._about: dict[str, Any] = {"model": model}
-        self._kv_pages = 0
+        self._starts = 0
+        self._events: deque[tuple[float, str]] = deque(maxlen=KEPT_EVENTS)
+        self._load, self._load_counted_at = Load(), clock()
         self._lock = threading.Lock()  # never held while waiting for anything
         self._open, self._opened_at = Tally(), clock()
         self._recent: deque[Tally] = deque(maxlen=RECENT_WINDOWS)
@@ -33,9 +37,14 @@ class Monitor:
 
     def start(self, info: ModelInfo) -> None:
         """The engine is ready, for the first time or again."""
-        if not self._kv_pages:  # loading was not idleness
-            self._opened_at = self._logged_at = self._clock()
-        self._kv_pages = info.kv_pages
+        with self._lock:
+            if self._starts:
+                self._events.append((self._clock(), f"The engine died, and restarted (restart {self._starts})."))
+            else:  # loading was not idleness
+                self._opened_at = self._logged_at = self._load_counted_at = self._clock()
+                self._points.clear()
+                self._recent.clear()
+            self._starts += 1
         self._about |= {"draft": info.draft, "backend": info.backend, "max_model_len": info.max_model_len}
         if self._wandb:
             self._wandb.start(self._about)
@@ -48,6 +57,16 @@ class Monitor:
         with self._lock:
             for tally in self._tallies():
                 tally.add_step(stats)
+            for name in stats.dropped:
+                self._events.append((self._clock(), f"The drafter {name} failed and was dropped. The log says why."))
+
+    def on_load(self, load: Load) -> None:
+        """It holds until the next call."""
+        with self._lock:
+            if load != self._load:
+                self._close_windows()
+                self._count_load(self._clock())
+                self._load = load
 
     def on_request(self, first_token_s: float, token_s: float | None, queued_s: float) -> None:
         """`token_s` is the mean time for each token after the first, if there were any."""
@@ -61,7 +80,7 @@ class Monitor:
         """Everything that the page draws. Points are oldest first, one a window."""
         with self._lock:
             self._close_windows()
-            points, windows = list(self._points), list(self._recent)
+            points, windows, events = list(self._points), list(self._recent), list(self._events)
         recent = Tally()
         for window in windows:
             recent.add(window)
@@ -70,7 +89,10 @@ class Monitor:
             "charts": [chart._asdict() for charts in SECTIONS.values() for chart in charts],
             "window_s": WINDOW_S,
             "points": points,
-            "recent": recent.point(len(windows) * WINDOW_S, self._kv_pages),
+            "recent": recent.point(len(windows) * WINDOW_S),
+            "recent_s": len(windows) * WINDOW_S,
+            "now": gauges(self._load),
+            "events": [{"ago_s": self._clock() - at_s, "text": text} for at_s, text in reversed(events)],
         }
 
     def _tallies(self) -> list[Tally]:
@@ -79,14 +101,23 @@ class Monitor:
 
     def _close_windows(self) -> None:
         ended = int((self._clock() - self._opened_at) / WINDOW_S)
-        self._opened_at += ended * WINDOW_S
-        for _ in range(min(ended, KEPT_WINDOWS + 1)):
-            self._points.append(self._open.point(WINDOW_S, self._kv_pages))
+        first_end_s, self._opened_at = self._opened_at + WINDOW_S, self._opened_at + ended * WINDOW_S
+        for index in range(min(ended, KEPT_WINDOWS + 1)):
+            self._count_load(first_end_s + index * WINDOW_S)
+            self._points.append(self._open.point(WINDOW_S))
             self._recent.append(self._open)
             self._open = Tally()
+        self._load_counted_at = max(self._load_counted_at, self._opened_at)
+
+    def _count_load(self, until_s: float) -> None:
+        held_s, self._load_counted_at = until_s - self._load_counted_at, until_s
+        for tally in (self._open, self._unlogged):
+            tally.add_load(self._load, held_s)
 
     def _take_unlogged(self) -> Point:
         with self._lock:
+            self._close_windows()
+            self._count_load(self._clock())
             tally, since = self._unlogged, self._logged_at
             self._unlogged, self._logged_at = Tally(), self._clock()
-        return tally.point(self._logged_at - since, self._kv_pages)
+        return tally.point(self._logged_at - since)

@@ -3,11 +3,16 @@
 import math
 from collections import Counter, defaultdict
 
+from draftwood.server.telemetry.metrics import Load
 from draftwood.spec.outputs import StepStats
 
 MAX_DEPTH = 12  # deeper nodes count everywhere but in the curves by depth
-SUMMED = ("running", "waiting", "used_pages", "prompt_rows", "decoding", "trees", "tokens", "plain_s")
+SUMMED = ("prompt_rows", "decoding", "trees", "tokens", "plain_s")
 Point = dict[str, float]
+
+
+def gauges(load: Load) -> Point:
+    return {"queue/running": load.running, "queue/waiting": load.waiting, "kv/used_percent": 100 * load.kv_used}
 
 
 class Tally:
@@ -27,6 +32,12 @@ class Tally:
         self.drafted.update(stats.drafted)
         self.accepted.update(stats.accepted)
 
+    def add_load(self, load: Load, held_s: float) -> None:
+        """Weighted by time, since a load lasts between steps too, however long they take."""
+        self.sums["held_s"] += held_s
+        for name, value in gauges(load).items():
+            self.sums[name] += value * held_s
+
     def add(self, other: "Tally") -> None:
         for mine, theirs in ((self.sums, other.sums), (self.stage_s, other.stage_s)):
             for name, value in theirs.items():
@@ -36,19 +47,17 @@ class Tally:
         for name, seconds in other.latencies_s.items():
             self.latencies_s[name] += seconds
 
-    def point(self, span_s: float, kv_pages: int) -> Point:
+    def point(self, span_s: float) -> Point:
         """A ratio with nothing below the line is left out, so an idle server shows a gap and not a false zero."""
         sums = self.sums
-        steps = sums["steps"] or 1
+        steps, worked = sums["steps"], sums["decoding"] or sums["prompt_rows"]
         ratios = {
             "throughput/output_tokens_per_s": (sums["tokens"], span_s),
             "throughput/prompt_tokens_per_s": (sums["prompt_rows"], span_s),
             "speculation/tokens_per_step": (sums["tokens"], sums["decoding"]),
             "speculation/tree_rows": (sums["decoding"] + self.drafted.total(), sums["decoding"]),
-            "speculation/speedup": (sums["plain_s"], sum(self.stage_s.values()) if sums["decoding"] else 0),
-            "queue/running": (sums["running"], steps),
-            "queue/waiting": (sums["waiting"], steps),
-            "kv/used_percent": (100 * sums["used_pages"], steps * kv_pages),
+            "speculation/speedup": (sums["plain_s"], sum(self.stage_s.values()) if worked else 0),
+            **{name: (sums[name], sums["held_s"]) for name in gauges(Load())},
             **{f"stage_ms/{stage}": (1000 * seconds, steps) for stage, seconds in self.stage_s.items()},
             **self._acceptance(),
         }

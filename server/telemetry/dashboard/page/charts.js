@@ -11,17 +11,19 @@ const PLOT = { left: 28, right: 268, top: 6, bottom: 76 };
 const MIN_POINTS = 30; // a young server's few points do not stretch across the chart
 const BRIDGED_POINTS = 5; // a longer silence shows as a gap
 
-function drawDashboard({ about, charts, points, recent, window_s }) {
+function drawDashboard(data) {
+  const { about, charts, recent, recent_s } = data;
+  const span = `last ${recent_s} s`;
   byId("about").textContent = [about.model, about.draft, about.backend].filter(Boolean).join(" · ");
   byId("headlines").replaceChildren(
     ...HEADLINES.map(([name, unit, caption]) => {
       const value = html("strong", {}, figure(recent[name]), name in recent ? unit : "");
-      return html("div", { class: "card", title: "Over the last minute" }, value, html("small", {}, caption));
+      return html("div", { class: "card" }, value, html("small", {}, `${caption}, ${span}`));
     }),
   );
   byId("charts").replaceChildren(
     ...charts.map(({ title, unit, curves }) => {
-      const body = curves[0].startsWith("acceptance_by_depth/") ? bars(curves, recent) : lines(curves, points, window_s);
+      const body = curves[0].startsWith("acceptance_by_depth/") ? bars(curves, recent, span) : lines(curves, data, span);
       return html("div", { class: "card" }, html("h2", {}, title, html("small", {}, unit)), ...body);
     }),
   );
@@ -44,7 +46,9 @@ function plot(most, ...marks) {
   return svg("svg", { viewBox: "0 0 270 90" }, ...grid, ...marks);
 }
 
-function lines(curves, points, window_s) {
+// A legend gives a gauge's present value, and any other curve's over the same span as the headlines.
+function lines(curves, { points, window_s, recent, now }, span) {
+  const [figures, label] = curves[0] in now ? [now, "now"] : [recent, span];
   const slots = Math.max(points.length, MIN_POINTS);
   const x = (index) => PLOT.right - ((PLOT.right - PLOT.left) * (points.length - 1 - index)) / (slots - 1);
   const most = roundUp(Math.max(0, ...points.flatMap((point) => curves.map((curve) => point[curve] ?? 0))));
@@ -58,13 +62,14 @@ function lines(curves, points, window_s) {
       return `${pen}${x(index)} ${height(points[index][curve], most)}h0`; // h0 makes a lone point a dot
     });
     paths.unshift(svg("path", { class: `curve-${order}`, d: moves.join("") })); // the first is drawn on top
-    legend.append(html("span", { class: `curve-${order}` }, `${curveName(curve)} ${figure(points[known.at(-1)][curve])}`));
+    legend.append(html("span", { class: `curve-${order}` }, `${curveName(curve)} ${figure(figures[curve])}`));
   });
+  if (paths.length) legend.append(html("small", {}, `(${label})`));
   const ticks = [tick(PLOT.left, `${slots * window_s} s ago`, "start"), tick(PLOT.right, "now", "end")];
   return [plot(most, ...ticks, ...paths), legend];
 }
 
-function bars(curves, recent) {
+function bars(curves, recent, span) {
   const width = (PLOT.right - PLOT.left) / curves.length;
   const marks = curves.flatMap((curve, index) => {
     const [x, y] = [PLOT.left + index * width, height(recent[curve] ?? 0, 100)];
@@ -72,5 +77,5 @@ function bars(curves, recent) {
     const bar = svg("rect", { x: x + 2, y, width: width - 4, height: PLOT.bottom - y, rx: 2 }, hint);
     return [bar, tick(x + width / 2, index + 1, "middle")];
   });
-  return [plot(100, ...marks), html("p", { class: "note" }, "kept this deep, in the last minute")];
+  return [plot(100, ...marks), html("p", { class: "note" }, `kept this deep (${span})`)];
 }
