@@ -3,9 +3,9 @@
 import asyncio
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -13,8 +13,6 @@ T = TypeVar("T")
 # Bodies queue only with others of their size, so that a short prompt never waits for long ones to be tokenized.
 SIZE_CLASSES_BYTES = (64 << 10, 1 << 20)
 SLOTS = (4, 2, 1)  # how many jobs of each class compute at once
-
-_job = threading.local()
 
 
 class Workers:
@@ -33,7 +31,6 @@ class Workers:
             slots.release()
 
         def run_in_slot() -> T:
-            _job.slot = loop, slots
             try:
                 return work()
             finally:
@@ -47,20 +44,6 @@ class Workers:
             self.jobs -= 1
             raise
         return await in_daemon_thread(run_in_slot)
-
-
-@contextmanager
-def blocked() -> Iterator[None]:
-    """Around a wait for another process. The calling job, if this thread runs one, lends out its slot meanwhile."""
-    if not hasattr(_job, "slot"):
-        yield
-        return
-    loop, slots = _job.slot
-    loop.call_soon_threadsafe(slots.release)
-    try:
-        yield
-    finally:
-        asyncio.run_coroutine_threadsafe(slots.acquire(), loop).result()
 
 
 async def in_daemon_thread(work: Callable[[], T]) -> T:

@@ -15,6 +15,7 @@ from draftwood.spec.models.checkpoint import Checkpoint
 
 COMPILING_THREADS = 2  # llguidance releases the GIL
 KEPT_GRAMMARS = 4  # beyond those that requests wait for; an agent sends the same tools every turn
+MAX_ITEMS = 8000  # that the parser tracks at once; an object of a thousand optional properties passes the default
 
 
 class Grammar:
@@ -83,12 +84,12 @@ class Grammars:
             compiled.set_exception(error)
 
     def _build(self, grammar: str) -> Grammar:
-        from llguidance import LLMatcher
+        from llguidance import LLMatcher, LLParserLimits
 
         try:
             tokenizer = self.tokenizer
         except ValueError as error:
             raise RequestError(f"this model's tokenizer cannot follow a grammar: {error}", "response_format") from None
-        start = Grammar(LLMatcher(tokenizer, grammar, log_level=0))
+        start = Grammar(LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(max_items_in_row=MAX_ITEMS)))
         start.allowed()  # the first mask builds lexer states that the copies share
         return start

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from draftwood.server.engine_client.supervisor import Supervisor
+from draftwood.spec.channel import pack
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.scheduling.request import Request, SamplingParams
 from tests.server.scripted import EOS, ScriptedEngine
@@ -17,7 +18,7 @@ def importable_tests(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))
 
 
-def supervise(names):
+def supervise(names, script=SCRIPT):
     """Each request's tokens and ending. Its name is its fault, if it has one."""
     tokens, endings = {name: [] for name in names}, {}
 
@@ -38,8 +39,10 @@ def supervise(names):
                 done.set()
 
         for name in names:
-            options = {"prediction": SCRIPT, "cache_salt": name.split("-")[0], "sampling": SamplingParams(top_k=2)}
-            supervisor.submit(Request(id=name, prompt=[1], max_tokens=999, **options), partial(deliver, name))
+            options = {"prediction": script, "cache_salt": name.split("-")[0], "sampling": SamplingParams(top_k=2)}
+            supervisor.submit(
+                Request(id=name, prompt=[1], max_tokens=len(SCRIPT) + 1, **options), partial(deliver, name)
+            )
         running = asyncio.create_task(supervisor.run(lambda info: None, lambda stats: None))
         await asyncio.wait_for(done.wait(), 300)
         running.cancel()
@@ -59,3 +62,11 @@ def test_suspects_are_tried_alone_and_only_the_guilty_fail():
 def test_an_engine_that_hangs_is_replaced(monkeypatch):
     monkeypatch.setattr("draftwood.server.engine_client.supervisor.WATCH_S", 0.03)
     assert supervise(["hang"]) == ({"hang": [*SCRIPT, EOS]}, {"hang": "stop"})
+
+
+def test_what_choices_share_is_sent_once(monkeypatch):
+    sent, script = [], list(range(1000, 9000))
+    monkeypatch.setattr("draftwood.server.engine_client.process.pack", lambda each: sent.append(pack(each)) or sent[-1])
+    tokens, _ = supervise([f"choice-{n}" for n in range(32)], script)
+    assert all(each == script[: len(SCRIPT) + 1] for each in tokens.values())
+    assert sum(map(len, sent)) < 2 * len(pack(script))

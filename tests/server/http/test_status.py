@@ -9,6 +9,8 @@ from draftwood.server.settings import ServerConfig
 from tests.server.openai_schema import validate
 from tests.server.scripted import say
 
+WRONG_KEYS = [{}, {"authorization": "Bearer wrong"}, {"authorization": "Bearer sécret".encode()}, {"x-api-key": "no"}]
+
 
 def test_models_are_listed_and_found_by_names_with_slashes(scripted):
     assert [model.id for model in scripted.openai.models.list()] == ["org/name", "alias"]
@@ -23,7 +25,7 @@ def test_every_route_but_health_and_metrics_needs_the_key(scripted):
     assert ("GET", "/dashboard/curves") in routes
     with httpx.Client(base_url=scripted.url) as client:
         for method, path in [*routes, ("GET", "/healthy"), ("GET", "/metrics/more")]:
-            for headers in ({}, {"authorization": "Bearer wrong"}, {"authorization": "Bearer sécret".encode()}):
+            for headers in WRONG_KEYS:
                 reply = client.request(method, path, headers=headers)
                 if path in ("/health", "/health/live", "/health/ready", "/metrics"):
                     assert reply.is_success
@@ -32,6 +34,11 @@ def test_every_route_but_health_and_metrics_needs_the_key(scripted):
                 assert (reply.status_code, error["type"]) == (401, "authentication_error")
                 assert error["code"] == "invalid_api_key"
                 assert "Incorrect API key provided" in error["message"]
+
+
+def test_the_key_may_come_as_anthropics_clients_send_it(scripted):
+    headers = {"x-api-key": scripted.key, "authorization": "Bearer some other service's"}
+    assert httpx.get(f"{scripted.url}/v1/models", headers=headers).status_code == 200
 
 
 def test_metrics_count_what_was_served_under_vllms_names(scripted):
@@ -46,6 +53,12 @@ def test_metrics_count_what_was_served_under_vllms_names(scripted):
         "vllm:time_to_first_token_seconds_count": 1,
         "vllm:request_time_per_output_token_seconds_count": 1,
         "vllm:e2e_request_latency_seconds_count": 1,
+        "vllm:request_prefill_time_seconds_count": 1,
+        "vllm:request_decode_time_seconds_count": 1,
+        "vllm:inter_token_latency_seconds_count": 1,
+        "vllm:request_prompt_tokens_sum": 2,
+        "vllm:request_generation_tokens_sum": 6,
+        "vllm:request_max_num_generation_tokens_sum": 6,
     }
     scripted.wait_for_load(running=0)
     before = {name: scripted.metric(name) for name in gains}

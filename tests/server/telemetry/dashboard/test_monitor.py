@@ -1,8 +1,13 @@
+from dataclasses import replace
+
 import pytest
 
 from draftwood.server.telemetry.dashboard import Monitor
 from draftwood.server.telemetry.dashboard.monitor import KEPT_WINDOWS, WINDOW_S
+from draftwood.server.telemetry.metrics import Load
 from tests.server.telemetry.dashboard.samples import INFO, STEP
+
+LOAD = Load(running=2, waiting=3, kv_used=0.25)
 
 
 class Clock:
@@ -21,6 +26,7 @@ def watched():
 
 def test_a_window_gives_the_figures_worked_out_by_hand(watched):
     monitor, clock = watched
+    monitor.on_load(LOAD)
     for _ in range(5):
         monitor.on_step(STEP)
     for milliseconds in range(1, 101):
@@ -74,3 +80,25 @@ def test_old_windows_are_forgotten(watched):
     points = monitor.curves()["points"]
     assert len(points) == KEPT_WINDOWS
     assert not any(point["throughput/output_tokens_per_s"] for point in points)
+
+
+def test_a_load_lasts_through_a_step_that_spans_several_windows(watched):
+    monitor, clock = watched
+    clock.now = WINDOW_S / 2
+    monitor.on_load(LOAD)
+    clock.now = 3.25 * WINDOW_S
+    assert monitor.curves()["now"] == {"queue/running": 2, "queue/waiting": 3, "kv/used_percent": 25}
+    monitor.on_load(Load())
+    clock.now = 5 * WINDOW_S
+    assert [point["queue/running"] for point in monitor.curves()["points"]] == [1, 2, 2, 0.5, 0]
+
+
+def test_the_speed_up_counts_prefill_steps_on_both_sides(watched):
+    monitor, clock = watched
+    monitor.on_step(replace(STEP, decoding=0, tokens=0, stage_s={"forward": 0.04}, plain_s=0.04))
+    clock.now = WINDOW_S
+    monitor.on_step(STEP)
+    clock.now = 2 * WINDOW_S
+    curves = monitor.curves()
+    assert [point["speculation/speedup"] for point in curves["points"]] == pytest.approx([1, 1.5])
+    assert curves["recent"]["speculation/speedup"] == pytest.approx(0.055 / 0.05)

@@ -1,13 +1,19 @@
 """The built-in page in a real Chromium, against a real server that has an API key."""
 
+import re
 import shutil
+import signal
+import socket
+from contextlib import suppress
 
+import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from draftwood.server.telemetry.dashboard.charts import SECTIONS
-from tests.models import SMALL
-from tests.server.running import serve
+from tests.models import SMALL, tiny_model
+from tests.server import faults
+from tests.server.running import serve, wait_until
 
 CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 KEY = "page-key"
@@ -53,8 +59,10 @@ def generate(page, prompt, tokens):
 
 
 def test_the_page_shows_nothing_until_it_has_the_right_key(locked):
-    unlock(locked, "wrong")
-    expect(locked.get_by_role("status")).to_contain_text("Incorrect API key")
+    for wrong in ("wrong", KEY.replace("-", "\N{EN DASH}")):
+        unlock(locked, wrong)
+        expect(locked.locator("#unlock").get_by_role("alert")).to_contain_text("Incorrect API key")
+        locked.reload()
     assert "SmolLM2" not in locked.content()
     unlock(locked)
     expect(locked.locator("#about")).to_contain_text(SMALL)
@@ -87,3 +95,83 @@ def test_a_refused_prompt_shows_the_servers_reason(locked):
     unlock(locked)
     generate(locked, "word " * 9000, 1)
     expect(locked.get_by_role("alert")).to_contain_text("maximum context length")
+    locked.get_by_label("Prompt").fill("Shorter")
+    expect(locked.locator("#error")).to_be_empty()
+
+
+def test_the_page_follows_a_long_completion_and_labels_its_figures(locked):
+    unlock(locked)
+    generate(locked, "".join(f"{number}\n" for number in range(1, 9)), 70)
+    expect(locked.locator("#shares")).to_contain_text("70 tokens")
+    below, above = locked.locator("#answer").evaluate(
+        "box => [box.scrollHeight - box.scrollTop - box.clientHeight, box.scrollTop]"
+    )
+    assert below < 2 < above
+    expect(locked.locator("#charts .card", has_text="Throughput")).to_contain_text(re.compile(r"\(last \d+ s\)"))
+    expect(locked.locator("#charts .card", has_text="KV pool")).to_contain_text("(now)")
+    generate(locked, "word " * 9000, 1)
+    expect(locked.locator("#tree-title")).to_have_text("A step's tree")
+
+
+def test_the_root_and_the_docs_ask_for_the_key_and_link_to_each_other(locked, server):
+    assert f"{server.url}/dashboard" in server.log()
+    locked.goto(f"{server.url}/docs")
+    unlock(locked)
+    expect(locked.locator("#docs")).to_contain_text("POST /v1/chat/completions")
+    locked.goto(server.url)
+    expect(locked.get_by_role("status")).to_have_text("live")
+    locked.get_by_role("link", name="API docs").click()
+    expect(locked.locator("#docs")).to_contain_text("POST /v1/chat/completions")
+
+
+def test_the_page_shows_each_state_of_an_engine_that_is_killed_stopped_and_drained(browser, tmp_path):
+    """Each state is held, by stopping a process, until the page has shown it."""
+
+    def shows(state, problem):
+        expect(page.get_by_role("status")).to_have_text(state)
+        expect(page.locator("#banner")).to_contain_text(problem)
+        expect(page.locator("#banner")).to_be_in_viewport()
+
+    def stop_new_engine(old=None):
+        def find():
+            with suppress(StopIteration, psutil.Error):
+                return (pid := server.engine_pid()) != old and psutil.Process(pid)
+
+        (engine := wait_until(find)).suspend()
+        return engine
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = ["--port", port, "--draft", "lookup", "--tree-rows", 4, "--drain-timeout-s", 300]
+    with serve(tiny_model(tmp_path), *flags, command=faults.command("failing_drafter"), wait=False) as server:
+        engine, page = stop_new_engine(), browser.new_page()
+        server.connect(f"http://127.0.0.1:{port}")
+        page.goto(server.url)
+        shows("loading", "The model is loading")
+        engine.resume()
+        expect(page.get_by_role("status")).to_have_text("live")
+        expect(page.locator("#banner")).to_be_hidden()
+
+        server.complete("a b " * 8, max_tokens=8, ignore_eos=True, cache_salt="fail")
+        expect(page.get_by_label("Faults")).to_contain_text("The drafter lookup failed")
+        assert server.metric("draftwood:dropped_drafters_total") == 1
+
+        engine.kill()
+        engine = stop_new_engine(engine.pid)
+        shows("restarting", "The engine is down")
+        engine.resume()
+        expect(page.get_by_label("Faults")).to_contain_text("The engine died, and restarted")
+
+        engine.suspend()
+        with server.post_and_hold("/v1/completions", prompt="a", n=6):
+            server.process.send_signal(signal.SIGSTOP)
+            shows("offline", "The server is not responding")
+            server.process.send_signal(signal.SIGCONT)
+            shows("stalled", "The engine has finished no step")
+            expect(page.locator("#charts .card", has_text="requests")).to_contain_text("waiting 6")
+            assert server.metric("vllm:num_requests_waiting") == 6
+            server.process.terminate()
+            shows("draining", "takes no more")
+        assert server.process.wait(60) == 0
+        shows("offline", "The figures on this page are old")
+        page.close()
