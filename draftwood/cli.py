@@ -5,6 +5,7 @@ import importlib
 import sys
 from importlib.metadata import version
 
+from draftwood.commands.vllm_syntax import normalize_arguments
 from draftwood.server.logs import configure_logging
 from draftwood.spec.errors import UserError
 from draftwood.verify_kernels.errors import UnsupportedError
@@ -32,10 +33,12 @@ def main(argv: list[str] | None = None) -> int:
         if argv[:1] == [name]:  # importing the others would cost seconds
             module = importlib.import_module(f"draftwood.commands.{name}")
             module.add_arguments(command)
-    args = parser.parse_args(argv)
+    if argv[:1] == ["serve"]:
+        argv = ["serve", *normalize_arguments(argv[1:])]
     # Other commands keep standard output for their results.
-    configure_logging(sys.stdout if args.command == "serve" else sys.stderr if sys.stderr.isatty() else None)
+    configure_logging(sys.stdout if argv[:1] == ["serve"] else sys.stderr if sys.stderr.isatty() else None)
     try:
+        args = parser.parse_args(argv)
         return module.run(args) or 0
     except (UserError, UnsupportedError, OSError) as error:
         print(f"draftwood: {error}", file=sys.stderr)

@@ -1,10 +1,14 @@
 """The front end's settings."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from draftwood.spec.errors import UserError
+
+KEY_VARIABLE = "DRAFTWOOD_API_KEY"
+ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+")
 
 Capture = Callable[[list[int], list[int]], None]  # takes a prompt and its completion, and never blocks
 
@@ -20,6 +24,9 @@ class ServerConfig:
     request_timeout_s: float | None = None
     drain_timeout_s: float = 30.0
     wandb: str | None = None
+    allowed_origins: list[str] = field(default_factory=list)  # for CORS
+    ignore_generation_config: bool = False  # the checkpoint's sampling defaults
+    sampling_defaults: dict[str, float] = field(default_factory=dict)  # these win over the checkpoint's
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
@@ -29,6 +36,9 @@ class ServerConfig:
                 raise UserError(f"{name} must be 0 or more, not {getattr(self, name)}")
         if self.request_timeout_s is not None and not 0 < self.request_timeout_s < math.inf:
             raise UserError(f"request_timeout_s must be above 0, not {self.request_timeout_s}")
+        for origin in self.allowed_origins:
+            if not ORIGIN.fullmatch(origin):
+                raise UserError(f"allowed_origins takes * or origins such as https://example.com, not {origin!r}")
         # An unset shell variable must not open the server to everyone.
         if self.api_key is not None and not self.api_key.strip():
             raise UserError("api_key is empty; leave it out to serve without a key")

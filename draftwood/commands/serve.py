@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import json
+import logging
 import math
 import os
 import socket
@@ -16,18 +18,20 @@ from typing import Any
 from draftwood.commands.cluster_flags import add_cluster_flags, cluster_config
 from draftwood.commands.config_file import fill_from_file
 from draftwood.commands.engine_flags import add_engine_flags, engine_settings
+from draftwood.commands.vllm_flags import add_vllm_flags
 from draftwood.server.cluster.launch import launch
 from draftwood.server.engine_client.backend import Backend
 from draftwood.server.engine_client.supervisor import Supervisor
 from draftwood.server.engine_client.worker import load_engine
 from draftwood.server.http.listener import listen
-from draftwood.server.settings import Capture, ServerConfig
+from draftwood.server.settings import KEY_VARIABLE, Capture, ServerConfig
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.spec.text.tokenizer import Tokenizer
 from draftwood.training.data.traffic import TrafficWriter
 
-KEY_VARIABLE = "DRAFTWOOD_API_KEY"
+log = logging.getLogger(__name__)
+
 CAPTURE_MAX_MB = 1024
 
 
@@ -40,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--served-model-name", action="append", metavar="NAME", help="may be repeated (default: MODEL)")
     add("--chat-template", metavar="FILE", help="a Jinja template in place of the model's own")
     add("--api-key", metavar="KEY", help=f"guards all but health and metrics (default: ${KEY_VARIABLE}, or none)")
+    cors = "let pages from these origins, or *, call the server; a list with commas or in JSON (default: none)"
+    add("--allowed-origins", type=origins, action="extend", metavar="ORIGINS", help=cors)
     add("--max-queue", type=int, help=f"requests that may wait before a 429 (default: {ServerConfig.max_queue})")
     add("--request-timeout-s", type=float, help="a deadline for every request (default: none)")
     add("--drain-timeout-s", type=float, help=f"how long SIGTERM waits (default: {ServerConfig.drain_timeout_s:g})")
@@ -47,6 +53,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--capture", type=Path, metavar="DIR", help="record prompts and completions here, for `draftwood distill`")
     add("--capture-max-mb", type=float, metavar="MB", help=f"stop recording at this size (default: {CAPTURE_MAX_MB})")
     add_cluster_flags(parser)
+    add_vllm_flags(parser)
+
+
+def origins(text: str) -> list[str]:
+    """vLLM takes a JSON list."""
+    given = json.loads(text) if text.lstrip().startswith("[") else text.split(",")
+    return [str(origin).strip().removesuffix("/").lower() for origin in given]
 
 
 def run(args: argparse.Namespace) -> None:
@@ -57,6 +70,8 @@ def run(args: argparse.Namespace) -> None:
     with listen(config.host, config.port) as listener, open_capture(args, engine) as capture:
         from draftwood.server.http.lifecycle import serve  # slow, so after the mistakes that can be reported at once
 
+        for note in args.notes:
+            log.info("%s", note)
         tokenizer = partial(load_tokenizer, engine.model, args.chat_template)
         asyncio.run(serve(config, listener, choose_backend(args, engine), tokenizer, capture))
 

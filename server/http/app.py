@@ -1,6 +1,7 @@
 """The Litestar application."""
 
 from litestar import Litestar, Response
+from litestar.config.cors import CORSConfig
 from litestar.datastructures import State
 from litestar.exceptions import HTTPException
 
@@ -17,10 +18,15 @@ def build_app(service: Service) -> Litestar:
     return Litestar(
         [*handlers, *dashboard_routes(service.monitor, service.health)],
         state=State({"service": service}),
+        cors_config=cors_config(service.config.allowed_origins),
         exception_handlers={Exception: error_response},
         openapi_config=None,  # it would see no bodies, since they are decoded by hand
         logging_config=None,
     )
+
+
+def cors_config(origins: list[str]) -> CORSConfig | None:
+    return CORSConfig(allow_origins=origins, expose_headers=["x-request-id", "retry-after"]) if origins else None
 
 
 def error_response(request: HttpRequest, error: Exception) -> Response[Json]:

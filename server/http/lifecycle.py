@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from itertools import count
 
 import uvicorn
@@ -90,7 +91,7 @@ async def serve(
 
 async def run_backend(service: Service, load_tokenizer: Callable[[], Tokenizer], url: str) -> None:
     loaded: asyncio.Future[ModelInfo] = asyncio.get_running_loop().create_future()
-    name = service.config.served_model_name[0]
+    config, name = service.config, service.config.served_model_name[0]
 
     def on_ready(info: ModelInfo) -> None:
         service.on_ready(info)
@@ -102,7 +103,8 @@ async def run_backend(service: Service, load_tokenizer: Callable[[], Tokenizer],
     async def open_service() -> None:
         tokenizer = await in_daemon_thread(load_tokenizer)
         info = await loaded
-        service.open(InputProcessor(tokenizer, info))
+        defaults = ({} if config.ignore_generation_config else info.sampling_defaults) | config.sampling_defaults
+        service.open(InputProcessor(tokenizer, replace(info, sampling_defaults=defaults)))
         gc.freeze()
         about = f"{name} (kernels: {info.backend}; draft: {info.draft})"
         log.info("listening on %s with %s; the dashboard is at %s/dashboard", url, about, url)

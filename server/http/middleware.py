@@ -4,6 +4,7 @@ import hmac
 import logging
 from typing import Any
 
+from litestar import Litestar
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from draftwood.server.http.context import RequestContext
@@ -20,7 +21,7 @@ PAGES = frozenset({"", "/dashboard", "/docs"})
 
 
 class Middleware:
-    def __init__(self, app: ASGIApp, service: Service) -> None:
+    def __init__(self, app: Litestar, service: Service) -> None:
         self._app, self._metrics, self._bodies = app, service.metrics, service.bodies
         key = service.config.api_key
         self._key = None if key is None else key.strip().encode()
@@ -36,20 +37,29 @@ class Middleware:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], (b"x-request-id", context.id.encode())]
                 context.status = message["status"]
+                if context.status == 401:  # or a page could not tell a wrong key from a server that is down
+                    message["headers"] += self._cors_headers(headers.get(b"origin", b""))
             await send(message)
 
         try:
             with scope["state"]["connection"].serving(context):
-                await self._app_for(path, headers)(scope, receive, send_with_id)
+                await self._app_for(scope["method"], path, headers)(scope, receive, send_with_id)
         finally:
             self._bodies.release(context)
             if path not in POLLED_PATHS:
                 self._metrics.responses[context.status] += 1
                 log.info("%s", context)
 
-    def _app_for(self, path: str, headers: dict[bytes, bytes]) -> ASGIApp:
+    def _cors_headers(self, origin: bytes) -> list[tuple[bytes, bytes]]:
+        cors = self._app.cors_config
+        allowed = origin and cors and cors.is_origin_allowed(origin.decode("latin-1"))
+        return [(b"access-control-allow-origin", origin), (b"vary", b"origin")] if allowed else []
+
+    def _app_for(self, method: str, path: str, headers: dict[bytes, bytes]) -> ASGIApp:
         if self._key is None or path in OPEN_PATHS:
             return self._app
+        if self._app.cors_config and method == "OPTIONS" and b"origin" in headers:
+            return self._app  # a browser's preflight carries no key, and Litestar answers it before any route
         if any(hmac.compare_digest(key.strip(), self._key) for key in offered_keys(headers)):
             return self._app
         # A browser cannot send a key when it opens a page, so it gets one that asks for it.
