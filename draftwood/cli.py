@@ -12,6 +12,7 @@ from draftwood.verify_kernels.errors import UnsupportedError
 
 COMMANDS = {
     "serve": "serve a model over OpenAI's API",
+    "chat": "talk to a model or a server, with drafted tokens coloured",
     "generate": "complete one prompt",
     "distill": "train a draft for a model",
     "export": "write a draft for vLLM, SGLang, speculators or llama.cpp",

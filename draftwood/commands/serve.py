@@ -77,7 +77,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def server_config(args: argparse.Namespace, engine: EngineConfig) -> ServerConfig:
-    settings: dict[str, Any] = {"served_model_name": [engine.model], "api_key": os.environ.get(KEY_VARIABLE)}
+    # A deployment that vLLM's variable guarded must not come up open.
+    key = os.environ.get(KEY_VARIABLE, os.environ.get("VLLM_API_KEY") or None)
+    settings: dict[str, Any] = {"served_model_name": [engine.model], "api_key": key}
     given = {field.name: value for field in fields(ServerConfig) if (value := getattr(args, field.name)) is not None}
     running = engine.max_num_seqs * cluster_config(args).most_replicas
     settings |= given

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+import draftwood
 from draftwood.cli import main
 from draftwood.commands import serve
 from draftwood.commands.config_file import fill_from_file
@@ -56,6 +57,14 @@ def test_a_config_file_sets_flags_and_the_command_line_wins(tmp_path, name, enco
         ("a.json", '{"max-queue": 1, "max_queue": 2}', "max_queue is set twice"),
         ("a.yaml", "host: [[a]]", "host: expected text or a number"),
         ("a.yaml", "api_key:", "api_key is empty"),
+        ("a.yaml", "api-key: ${KEY}", "leave it out and set DRAFTWOOD_API_KEY"),
+        ("a.yaml", "api-key: !ENV KEY", "leave it out and set DRAFTWOOD_API_KEY"),
+        ("a.toml", 'api_key = "$KEY"', "leave it out and set DRAFTWOOD_API_KEY"),
+        ("a.json", '{"model": "${HOME}/model"}', "model names a variable"),
+        ("a.toml", 'eager = "sometimes"', "eager must be true or false"),
+        ("a.toml", "port = true", "port: expected text or a number"),
+        ("a.toml", 'quantize = "int8"\nquantization = "fp8"', "quantize and quantization both set quantize"),
+        ("a.yaml", "enable-prefix-caching: false", "cache_salt"),
         ("a.json", "[]", "expected settings by name"),
         ("a.ini", "", "must end in .toml"),
     ],
@@ -63,6 +72,27 @@ def test_a_config_file_sets_flags_and_the_command_line_wins(tmp_path, name, enco
 def test_a_bad_config_file_gives_one_line(tmp_path, capsys, name, text, complaint):
     (tmp_path / name).write_text(text)
     assert complaint in error_line(capsys, "serve", "--config", tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "eager"),
+    [
+        ("a.toml", "eager = true", True),
+        ("a.toml", "eager = false", None),
+        ("a.json", '{"eager": true}', True),
+        ("a.yaml", "eager: Yes", True),
+        ("a.yaml", "eager: off", None),
+    ],
+)
+def test_a_config_file_sets_switches(tmp_path, name, text, eager):
+    (tmp_path / name).write_text(text)
+    assert parse(tmp_path / name).eager is eager
+
+
+def test_the_version_is_the_packages(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"draftwood {draftwood.__version__}\n"
 
 
 def test_yaml_leaves_text_that_looks_like_a_number_alone(tmp_path):
@@ -76,6 +106,7 @@ def test_yaml_leaves_text_that_looks_like_a_number_alone(tmp_path):
     [
         (["serve", "--port", 70000], "port must be between"),
         (["serve", "--api-key", ""], "api_key is empty"),
+        (["serve", "--allowed-origins", "example.com"], "origins such as https://example.com"),
         (["serve", "--max-queue", -1], "max_queue must be"),
         (["serve", "--config", "missing.toml"], "cannot read missing.toml"),
         (["generate", "--prompt", ""], "there is no prompt"),
@@ -97,6 +128,7 @@ def serve_fails(*arguments):
     command = [*DRAFTWOOD, "serve", *map(str, arguments), "--port", "0", *SMALL_ENGINE]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
     assert result.returncode == 1
+    assert f"loading {arguments[0]}" in result.stdout
     [line] = result.stderr.splitlines()
     return line
 
