@@ -4,8 +4,8 @@ import pytest
 
 from draftwood.cli import main
 from draftwood.server.cluster.fleet import SILENT_S, Fleet
-from draftwood.server.cluster.mailbox import Letter
 from draftwood.server.cluster.placement import MOST_EXTRA_REQUESTS, Prefixes, block_names, rank_replicas
+from draftwood.server.cluster.reports import Report
 from draftwood.spec.outputs import StepStats
 from draftwood.spec.scheduling.request import ModelInfo, Request
 
@@ -45,7 +45,7 @@ def test_gauges_are_summed_over_the_replicas_that_still_speak():
     tokens = {"vocab_size": 9, "max_model_len": 9, "eos_tokens": frozenset(), "sampling_defaults": {}}
     info, fleet = ModelInfo(**tokens, kv_pages=100, page_tokens=16, backend="cpu", draft="off"), Fleet()
     for name, decodes, now_s, running in [("a", True, 0, 1), ("b", True, 2, 2), ("prefill", False, 2, 4)]:
-        fleet.hear(Letter(name, decodes, info, []), now_s).last = StepStats(running=running, used_pages=10 * running)
+        fleet.update(Report(name, decodes, info, []), now_s).last = StepStats(running=running, used_pages=10 * running)
     assert fleet.total(StepStats(tokens=5), fleet.info().kv_pages) == StepStats(running=7, used_pages=30, tokens=5)
     assert fleet.forget_silent(SILENT_S + 1)
     assert fleet.total(StepStats(), 200) == StepStats(running=6, used_pages=40)
