@@ -1,4 +1,4 @@
-"""The front end's side of the cluster. It rereplicas every stream's tokens, so a replica holds nothing that matters."""
+"""The front end's side of the cluster. It remembers every stream's tokens, so a replica holds nothing that matters."""
 
 import asyncio
 import logging

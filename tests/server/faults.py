@@ -12,7 +12,7 @@ def load_with_failing_drafter(config):
     from draftwood.server.engine_client.worker import load_engine
 
     engine = load_engine(config)
-    lookup = next(drafter for drafter in engine.runner.drafter_set.drafters if drafter.name == "lookup")
+    lookup = next(drafter for drafter in engine.drafter_set.drafters if drafter.name == "lookup")
     expand = lookup.expand
 
     def expand_or_fail(nodes):

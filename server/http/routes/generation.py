@@ -6,13 +6,12 @@ from litestar import post
 from litestar.types import ASGIApp
 
 from draftwood.server.http.responses import Answer
-from draftwood.server.http.routes.reading import HttpRequest, read_body, service_of
+from draftwood.server.http.routes.reading import HttpRequest, prepare, read_json, service_of
 from draftwood.server.protocol.base import Format
 from draftwood.server.protocol.bodies import ChatBody, CompletionBody, GenerateBody, Generation
 from draftwood.server.protocol.chat import ChatFormat
 from draftwood.server.protocol.completions import CompletionFormat
 from draftwood.server.protocol.generate import GenerateFormat
-from draftwood.server.protocol.json_body import decode
 
 
 @post("/v1/chat/completions", summary="Answer a chat", opt={"body": ChatBody})
@@ -32,14 +31,10 @@ async def generate(request: HttpRequest) -> ASGIApp:
 
 async def answer(request: HttpRequest, kind: type[Generation], format: type[Format[Any]]) -> Answer:
     service = service_of(request)
-    raw = await read_body(request)
+    body = await read_json(request, kind)
     service.check_room()  # before the work of tokenizing: under overload, a refusal must be cheap
-
-    def translate() -> Format[Any]:
-        body = decode(raw, kind)
-        return format(body, service.processor, service.name_for(body.model))
-
-    return Answer(service, await service.prepare(translate))
+    name = service.name_for(body.model)
+    return Answer(service, await prepare(request, lambda: format(body, service.processor, name)))
 
 
 HANDLERS = [chat, completions, generate]

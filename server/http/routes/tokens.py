@@ -2,10 +2,9 @@
 
 from litestar import get, post
 
-from draftwood.server.http.routes.reading import HttpRequest, read_body, service_of
+from draftwood.server.http.routes.reading import HttpRequest, prepare, read_json, service_of
 from draftwood.server.protocol.base import Json
 from draftwood.server.protocol.bodies import DetokenizeBody, TokenizeBody
-from draftwood.server.protocol.json_body import decode
 from draftwood.server.protocol.limits import MAX_TOKENIZE_CHARS
 from draftwood.server.protocol.logprobs import spell
 from draftwood.server.service import Service
@@ -14,14 +13,14 @@ from draftwood.spec.errors import RequestError
 
 @post("/tokenize", status_code=200, summary="Turn a prompt or a chat into token ids", opt={"body": TokenizeBody})
 async def tokenize(request: HttpRequest) -> Json:
-    service, raw = service_of(request), await read_body(request)
-    return await service.prepare(lambda: to_tokens(service, decode(raw, TokenizeBody)))
+    body = await read_json(request, TokenizeBody)
+    return await prepare(request, lambda: to_tokens(service_of(request), body))
 
 
 @post("/detokenize", status_code=200, summary="Turn token ids into text", opt={"body": DetokenizeBody})
 async def detokenize(request: HttpRequest) -> Json:
-    service, raw = service_of(request), await read_body(request)
-    return await service.prepare(lambda: to_text(service, decode(raw, DetokenizeBody)))
+    body = await read_json(request, DetokenizeBody)
+    return await prepare(request, lambda: to_text(service_of(request), body))
 
 
 @get("/tokenizer_info", summary="The special tokens and the chat template")
