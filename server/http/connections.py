@@ -5,9 +5,10 @@ idle clients lock everyone else out.
 """
 
 import asyncio
+import math
 import resource
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -25,15 +26,12 @@ SMALL_BODY_BYTES = 64 << 10  # these are always taken: the bound on connections 
 
 def connection_limit(places: int) -> int:
     """Room for twice the requests that can be admitted, as far as this process may open files."""
-    wanted = max(MAX_CONNECTIONS, 2 * places) + SPARE_FILES
-    files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if files != resource.RLIM_INFINITY and files < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (wanted if most == resource.RLIM_INFINITY else min(wanted, most), most)
-            )
-        wanted = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return max(wanted - SPARE_FILES, wanted // 2)
+    wanted = max(MAX_CONNECTIONS, 2 * places)
+    soft, hard = (math.inf if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(resource.RLIMIT_NOFILE))
+    files = int(min(wanted + SPARE_FILES, hard))
+    if soft < files:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    return min(wanted, max(files - SPARE_FILES, files // 2))
 
 
 def bounded_protocol(limit: int) -> type[asyncio.Protocol]:

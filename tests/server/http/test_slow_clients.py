@@ -67,7 +67,7 @@ def drip(client):
 
 
 def test_headers_and_bodies_have_deadlines_that_a_trickle_does_not_extend(server, connect):
-    stream = server.complete("Hi", stream=True, max_tokens=45, ignore_eos=True, **say("a", step=1, pause_ms=100))
+    stream = server.complete("Hi", stream=True, max_tokens=50, **say(" a" * 45, step=1, pause_ms=100))
     health = b"GET /health HTTP/1.1\r\nHost: test\r\n\r\n"
     silent, starts = connect(), [b"GET /", health + b"GET /", head(100_000), head(100_000, "/nowhere")]
     with ThreadPoolExecutor(len(starts)) as pool:
@@ -75,17 +75,17 @@ def test_headers_and_bodies_have_deadlines_that_a_trickle_does_not_extend(server
     assert (silent.recv(1), first) == (b"", b"")
     assert second.startswith(b"HTTP/1.1 200") and unread.startswith(b"HTTP/1.1 404")
     assert body.startswith(b"HTTP/1.1 408") and b"within 3 s" in body
-    assert "".join(chunk.choices[0].text for chunk in stream) == "a" * 45
+    assert "".join(chunk.choices[0].text for chunk in stream) == " a" * 45
 
 
 @pytest.mark.parametrize("sent", [b"", head(100), b"GET /health HTTP/1.1\r\nHost: test\r\n\r\n"])
 def test_idle_connections_give_way_to_new_clients_and_streams_do_not(server, connect, sent):
-    stream = server.complete("Hi", stream=True, max_tokens=10, ignore_eos=True, **say("a", step=1, pause_ms=50))
+    stream = server.complete("Hi", stream=True, **say(" a" * 10, step=1, pause_ms=50))
     for _ in range(150):
         connect(sent)
     assert post(server).status_code == 200
     assert len(psutil.Process(server.process.pid).net_connections()) <= 40 + 1  # and the listener
-    assert "".join(chunk.choices[0].text for chunk in stream) == "a" * 10
+    assert "".join(chunk.choices[0].text for chunk in stream) == " a" * 10
 
 
 def test_unfinished_bodies_give_way_to_one_that_arrives(server, connect):
