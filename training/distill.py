@@ -32,10 +32,11 @@ def distill(plan: Plan, started: float | None = None) -> None:
     """Under `accelerate launch` or `torchrun`, every process calls this. The minutes count from `started`."""
     refuse_to_overwrite(plan.out)
     workspace = Workspace(plan.out, started or time.monotonic())
-    given = read_conversations(plan.prompts) if plan.prompts else []
+    given = read_conversations(plan.prompts, plan.encoding) if plan.prompts else []
     accelerator = start_accelerator(plan)
     target, recipe, threads = Checkpoint.open(plan.model), plan.recipe, torch.get_num_threads()
     jobs = Jobs(given, Tokenizer.load(plan.model, plan.chat_template), recipe, plan.use_answers)
+    jobs.check(plan.model, target.architecture.vocab_size)
     base = starting_draft(plan, target)
     aux_layers = base.config.aux_layers if base else default_aux_layers(target.architecture.layers)
     shards = Shards(plan.data or workspace.folder / "data")

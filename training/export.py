@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from draftwood.drafts.card import EMBEDDING
 from draftwood.drafts.eagle3.checkpoint import check_target, load_head
 from draftwood.drafts.eagle3.exchange import write_published
 from draftwood.drafts.shipped import shipped_draft
@@ -33,7 +32,7 @@ def export(draft: str, model: str | None, out: Path, style: str, vocabulary: int
         kept = head.vocabulary[:vocabulary]
         head = replace(head, weights=head.weights | {"lm_head": target.output_weight()[kept]}, vocabulary=kept)
     if style == "speculators" and "embed_tokens" not in head.weights:
-        head = replace(head, weights=head.weights | {"embed_tokens": target.tensor(EMBEDDING)})
+        head = replace(head, weights=head.weights | {"embed_tokens": target.embedding()})
     out.mkdir(parents=True, exist_ok=True)
     about = read_json(target.base.folder / "config.json") | {"name_or_path": model}
     write_published(head, out, style, about, getattr(torch, dtype))

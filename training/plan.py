@@ -12,6 +12,7 @@ class Plan:
     out: Path
     recipe: Recipe
     prompts: Path | None = None  # None has the target write its own
+    encoding: str | None = None  # of the prompts; None detects it
     use_answers: bool = False
     init: str | None = None  # a draft to continue, or auto for the shipped one
     lora: bool = False

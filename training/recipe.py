@@ -11,6 +11,7 @@ from typing import Any, get_args, get_origin
 from draftwood.spec.config import CHOICES
 from draftwood.spec.errors import UserError
 from draftwood.spec.scheduling.request import MAX_LOGPROBS
+from draftwood.spec.text_files import read_text
 
 FORMAT_VERSION = 1
 PRESETS = ("cpu", "gpu")
@@ -79,17 +80,21 @@ def _check(name: str, value: Any, kind: Any) -> None:
 
 def load_recipe(preset: str, changes: Iterable[str] = ()) -> Recipe:
     """`preset` is a preset's name or a TOML file. Each change is `name=value`."""
-    source = files("draftwood.configs") / f"distill-{preset}.toml" if preset in PRESETS else Path(preset).expanduser()
+    source = Path(str(files("draftwood.configs") / f"distill-{preset}.toml") if preset in PRESETS else preset)
+    if not source.expanduser().exists():
+        raise UserError(f"the preset {preset} is not {', '.join(PRESETS)} or a file")
     try:
-        settings = tomllib.loads(source.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        raise UserError(f"the preset {preset} is not {', '.join(PRESETS)} or a file") from None
-    except ValueError as error:
+        written = tomllib.loads(read_text(source))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise UserError(f"{preset} is not valid TOML: {error}") from None
+    settings = {name.replace("-", "_"): value for name, value in written.items()}
+    if len(settings) < len(written):
+        raise UserError(f"{preset} has one setting twice, spelled with - and with _")
     if (version := settings.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise UserError(f"{preset} has format version {version}, and this draftwood reads up to {FORMAT_VERSION}")
     for change in changes:
         name, _, text = (part.strip() for part in change.partition("="))
+        name = name.replace("-", "_")
         try:
             settings[name] = tomllib.loads(f"value = {text}")["value"]
         except ValueError:

@@ -1,6 +1,7 @@
 """The head that a run trains: a new one, a draft continued, or an adapter on a draft."""
 
 import math
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from draftwood.drafts.card import EMBEDDING, DraftCard, write_card
+from draftwood.drafts.card import DraftCard, write_card
 from draftwood.drafts.eagle3.checkpoint import (
+    ADAPTER_FILE,
     SHIPPED,
     VOCABULARY_FILE,
     check_shapes,
@@ -51,7 +53,7 @@ class Student:
         self.plan, self.base, recipe = plan, base, plan.recipe
         torch.manual_seed(recipe.seed)
         own = base.weights if base else {}
-        embedding = own["embed_tokens"] if "embed_tokens" in own else target.tensor(EMBEDDING)
+        embedding = own["embed_tokens"] if "embed_tokens" in own else target.embedding()
         sample = Batch.of([read_example(entry) for entry in entries[:SAMPLE_ANSWERS]], torch.device("cpu"))
         scale, counts = feature_scale(sample), count_answer_tokens(entries, len(embedding))
         if base and "lm_head" in own:
@@ -67,7 +69,7 @@ class Student:
         else:
             config = new_config(target.architecture, recipe.rope_theta, recipe.max_positions)
             config = replace(config, intermediate_size=math.ceil(recipe.mlp_share * config.intermediate_size))
-            norm = target.tensor("model.norm.weight")
+            norm = target.tensor(f"{target.architecture.norm.module}.weight")
             self.frequent = by_frequency(counts, torch.arange(len(counts)), 1000)
             if recipe.structured_start:
                 weights = structured_weights(config, sample, norm, embedding, output)
@@ -106,6 +108,7 @@ class Student:
         adapted.save_pretrained(folder)
         (folder / "README.md").unlink(missing_ok=True)  # peft's blank form; the card says it all
         write_tensors(folder / VOCABULARY_FILE, {"vocabulary": self.head.vocabulary.int()})
+        shutil.copymode(folder / VOCABULARY_FILE, folder / ADAPTER_FILE)  # safetensors ignores the umask
         write_card(folder, card | {"base": {"draft": reference_to(self.base), "digest": weights_digest(self.base)}})
 
 

@@ -3,6 +3,8 @@
 import argparse
 import asyncio
 import json
+import logging
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,9 +14,10 @@ import numpy as np
 from draftwood.commands import measure_flags as flags
 from draftwood.evals.display import check_plot
 from draftwood.evals.load import report
-from draftwood.evals.load.client import ROUTES, Endpoint, base_url
+from draftwood.evals.load.client import KEY_VARIABLE, ROUTES, Endpoint, base_url
 from draftwood.evals.load.session import MAX_REQUESTS, Session
 from draftwood.evals.load.summary import Limits
+from draftwood.evals.load.timestamps import UNITS_S
 from draftwood.evals.load.trace import read_trace
 from draftwood.evals.load.workload import OUTPUT_LOGNORMAL, PROMPT_LOGNORMAL, Filler, real_jobs
 from draftwood.evals.results import Record, check_writable, save_result
@@ -22,6 +25,8 @@ from draftwood.spec.errors import UserError
 from draftwood.training.data.prompts import read_conversations
 
 WARMUP_TOKENS = (64, 16)  # in and out
+
+log = logging.getLogger(__name__)
 
 
 def lognormal(text: str) -> list[float]:
@@ -41,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", help="such as http://127.0.0.1:8000")
     add = parser.add_argument_group("server").add_argument
     add("--model", help="default: the first that the server lists")
-    add("--api-key")
+    add("--api-key", metavar="KEY", help=f"default: ${KEY_VARIABLE}")
     add("--route", choices=ROUTES, default="chat", help="default: chat")
     add("--timeout", type=flags.positive, default=600.0, metavar="S", help="for one request (default: 600)")
     add("--hourly-price", type=flags.not_negative, metavar="PRICE", help="of the server, for the cost of its tokens")
@@ -57,11 +62,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--requests", type=total, metavar="N", help="at each level (default: 4 a client and at least 32, or a trace's)")
     add("--duration", type=flags.positive, metavar="S", help="of arrivals at each rate (default: 30), or of a trace")
     add("--speed", type=flags.positive, default=1.0, metavar="X", help="replay a trace this many times faster")
+    add("--time-unit", choices=UNITS_S, help="of a trace's numeric times (default: from their heading or size)")
     add("--warmup", type=flags.natural, default=2, metavar="N", help="requests that are not measured (default: 2)")
     add("--processes", type=flags.count, default=1, metavar="N", help="client processes (default: 1)")
 
     add = parser.add_argument_group("workload").add_argument
     add("--prompts", type=Path, metavar="FILE", help="real prompts; with lengths or a trace, the text to cut them from")
+    add("--encoding", help=flags.ENCODING_HELP)
     add("--max-tokens", type=flags.count, default=128, metavar="N", help="in a real prompt's answer (default: 128)")
     add("--prompt-lengths", type=lognormal, metavar="MU,SIGMA", help="lognormal (default: 6.2,0.8)")
     add("--output-lengths", type=lognormal, metavar="MU,SIGMA", help="lognormal (default: 5.5,0.7)")
@@ -77,7 +84,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def connect(args: argparse.Namespace) -> tuple[Endpoint, int | None]:
     """The endpoint, and its context limit if that is known."""
     body = {"temperature": args.temperature, **args.extra_body}
-    endpoint = Endpoint(base_url(args.url), "", args.route, args.api_key, body, args.timeout)
+    key = os.environ.get(KEY_VARIABLE, "").strip() if args.api_key is None else args.api_key
+    endpoint = Endpoint(base_url(args.url), "", args.route, key, body, args.timeout)
     listed: Record = next((m for m in asyncio.run(endpoint.models()) if args.model in (None, m["id"])), {})
     if not (args.model or listed):
         raise UserError(f"{endpoint.url}/models lists no model; check the URL, or name one with --model")
@@ -89,11 +97,12 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--ramp needs a limit: --first-token-ms, --per-token-ms or both")
     check_plot(args.plot)
     check_writable(args.json, args.plot)
-    conversations = [conversation.messages for conversation in read_conversations(args.prompts)] if args.prompts else []
-    if not all(conversations):
-        raise UserError(f"{args.prompts} holds token ids, and a load test needs text")
-    trace = read_trace(args.trace)[: args.requests] if args.trace else []
+    conversations = read_conversations(args.prompts, args.encoding) if args.prompts else []
+    trace = read_trace(args.trace, args.encoding, args.time_unit)[: args.requests] if args.trace else []
     endpoint, context_tokens = connect(args)
+    for source in {chat.captured_from for chat in conversations} - {""}:
+        if Path(source).name != Path(endpoint.model).name:  # a served name may be an alias, so this proves nothing
+            log.warning("the capture holds token ids of %s; %s must have the same tokenizer", source, endpoint.model)
 
     random = np.random.default_rng(args.seed)
     filler = Filler.of(conversations, random, context_tokens)

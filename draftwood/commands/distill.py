@@ -2,9 +2,11 @@
 
 import argparse
 import time
+from dataclasses import fields
 from pathlib import Path
 
-from draftwood.spec.config import DEFAULT_MODEL
+from draftwood.commands.measure_flags import ENCODING_HELP
+from draftwood.spec.config import CHOICES, DEFAULT_MODEL
 from draftwood.spec.errors import UserError
 from draftwood.training.plan import Plan
 from draftwood.training.recipe import load_recipe
@@ -15,12 +17,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help="a hub name or folder (default: %(default)s)")
     add("--out", type=Path, required=True, metavar="DIR", help="where the draft goes; a killed run resumes from here")
     add(
-        "--prompts", type=Path, metavar="PATH", help="JSON, JSON Lines, CSV or text (default: the model writes its own)"
+        "--prompts",
+        type=Path,
+        metavar="PATH",
+        help="JSON, JSON Lines, CSV, YAML or text (default: the model writes its own)",
     )
+    add("--encoding", help=ENCODING_HELP)
     add("--use-answers", action="store_true", help="train on the file's answers as they are")
     add("--minutes", type=float, help="fit the whole run into this time; 0 sets no limit (default: the preset's)")
     add("--init", metavar="auto|DRAFT", help="continue from a draft; auto is the one that ships for this model")
     add("--lora", action="store_true", help="fit a small adapter to the --init draft (default: auto)")
+    add("--quantize", choices=CHOICES["quantize"], help="the target's weights while capturing (default: the preset's)")
     add("--preset", metavar="cpu|gpu|FILE", help="the recipe (default: the device's)")
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="change one setting of the recipe")
     add("--data", type=Path, metavar="DIR", help="keep the captured data here, and reuse what is there")
@@ -28,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=int, help="CPU threads in each process (default: its share of the cores)")
     add("--kv-cache-gb", type=float, help="size of the KV pool while capturing")
     add("--chat-template", help="Jinja text, or a file that holds it")
-    add("--wandb", metavar="PROJECT", help="log to W&B; offline if there is no account")
+    add("--wandb", metavar="[ENTITY/]PROJECT", help="log to W&B; offline if there is no account")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -38,9 +45,15 @@ def run(args: argparse.Namespace) -> None:
     import torch
 
     preset = args.preset or ("gpu" if args.device != "cpu" and torch.cuda.is_available() else "cpu")
-    recipe = load_recipe(preset, args.set + ([] if args.minutes is None else [f"minutes={args.minutes}"]))
+    shorthands = {"minutes": args.minutes, "quantize": args.quantize}
+    recipe = load_recipe(
+        preset, args.set + [f"{name}={value}" for name, value in shorthands.items() if value is not None]
+    )
     from draftwood.training.distill import distill
 
-    same = ("model", "prompts", "use_answers", "init", "lora", "device", "threads", "kv_cache_gb", "chat_template")
-    folders = {"out": args.out.expanduser(), "data": args.data and args.data.expanduser()}
-    distill(Plan(recipe=recipe, wandb=args.wandb, **folders, **{name: getattr(args, name) for name in same}), started)
+    settings = vars(args) | {
+        "recipe": recipe,
+        "out": args.out.expanduser(),
+        "data": args.data and args.data.expanduser(),
+    }
+    distill(Plan(**{field.name: settings[field.name] for field in fields(Plan)}), started)

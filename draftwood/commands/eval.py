@@ -15,7 +15,7 @@ from draftwood.evals.results import Record, check_writable, load_result, save_re
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.spec.text.tokenizer import Tokenizer
-from draftwood.training.data.prompts import read_conversations
+from draftwood.training.data.prompts import encode_prompts, read_conversations
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ DEFAULTS: Record = {"tree_rows": 16, "max_num_seqs": 16}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--prompts", type=Path, required=True, metavar="FILE", help="in any form that distill reads")
+    add("--encoding", help=flags.ENCODING_HELP)
     add("--count", type=flags.count, metavar="N", help="use only the first N prompts")
     add("--max-tokens", type=flags.count, default=128, metavar="N", help="in each answer (default: 128)")
     add("--seed", type=flags.natural, default=0)
@@ -55,9 +56,10 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--quality compares with the unquantised model, so give --quantize or --kv-cache-dtype")
     if args.quality and (args.plot or args.against or config.tensor_parallel_size > 1):
         raise UserError("--plot, --against and --tensor-parallel-size are for acceptance, not --quality")
-    conversations = read_conversations(args.prompts)[: args.count]
+    conversations = read_conversations(args.prompts, args.encoding)[: args.count]
     tokenizer = Tokenizer.load(config.model, args.chat_template)
-    prompts = [Prompt(chat.encode(tokenizer), chat.category or "none") for chat in conversations]
+    encoded = encode_prompts(conversations, tokenizer, config.model)
+    prompts = [Prompt(tokens, conversations[index].category or "none") for index, tokens in encoded]
     prompts = list({prompt.digest: prompt for prompt in prompts}.values())  # a repeat would narrow the interval falsely
     return (check_quality if args.quality else check_acceptance)(config, prompts, args)
 

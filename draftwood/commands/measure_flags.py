@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 N = TypeVar("N", int, float)
+ENCODING_HELP = "of the input files, such as utf-8 or cp1250 (default: detected)"
 
 
 def number(kind: Callable[[str], N], allowed: Callable[[N], bool], expected: str) -> Callable[[str], N]:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -15,6 +15,7 @@ from draftwood.spec.errors import UserError
 ROUTES = {"chat": "/chat/completions", "completions": "/completions"}
 TEXT_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
 MAX_FRAME_BYTES = 2**22
+KEY_VARIABLE = "DRAFTWOOD_API_KEY"
 
 
 class Job(NamedTuple):
@@ -22,6 +23,8 @@ class Job(NamedTuple):
     max_tokens: int
     exact: bool = False  # whether the answer should run past EOS to `max_tokens`
     at_s: float = 0.0  # when it is due, from the start of the run
+    tools: Sequence[dict[str, Any]] = ()
+    tokens: Sequence[int] = ()  # a captured prompt, in place of the messages; only the completions route takes ids
 
 
 @dataclass
@@ -74,11 +77,15 @@ class Endpoint:
             read_bufsize=MAX_FRAME_BYTES,
         )
 
+    def route_of(self, job: Job) -> str:
+        return "completions" if job.tokens else self.route
+
     def body(self, job: Job) -> dict[str, Any]:
         text = "\n\n".join(str(message.get("content") or "") for message in job.messages)
+        chat = {"messages": job.messages, "tools": list(job.tools) or None}
         body = {
             "model": self.model,
-            **({"messages": job.messages} if self.route == "chat" else {"prompt": text}),
+            **(chat if self.route_of(job) == "chat" else {"prompt": list(job.tokens) or text}),
             "max_tokens": job.max_tokens,
             "ignore_eos": job.exact or None,
             "stream": True,
@@ -96,13 +103,15 @@ class Endpoint:
             raise UserError(f"cannot reach {self.url}: {error or 'timed out'}") from None
         except (ValueError, LookupError, TypeError):
             if response.status in (401, 403):
-                raise UserError(f"{self.url} answered {response.status}; pass its key with --api-key") from None
+                raise UserError(
+                    f"{self.url} answered {response.status}; pass its key with --api-key or ${KEY_VARIABLE}"
+                ) from None
             return []
 
     async def send(self, session: aiohttp.ClientSession, job: Job, due_s: float) -> Sample:
         sample = Sample(due_s, time.monotonic())
         try:
-            async with session.post(self.url + ROUTES[self.route], json=self.body(job)) as response:
+            async with session.post(self.url + ROUTES[self.route_of(job)], json=self.body(job)) as response:
                 if response.status == 200:
                     await follow(events(response.content), sample)
                 else:

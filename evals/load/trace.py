@@ -1,20 +1,21 @@
 """Read a trace of arrival times and token counts from CSV, as services publish it and spreadsheets save it."""
 
-import codecs
 import csv
-import io
 import math
 import re
-from collections.abc import Iterator
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from draftwood.evals.load.timestamps import UNITS_S, to_seconds
 from draftwood.spec.errors import UserError
+from draftwood.spec.text_files import read_text
 
 # Azure's names, BurstGPT's, and other common ones, without case, spaces or underscores.
+TIMES = ("timestamp", "time", "arrival", "arrivaltime", "arrivedat")
+TIME_COLUMNS = {name + (unit or ""): unit for unit in (None, *UNITS_S) for name in TIMES}  # each with its unit
+TIME_COLUMNS |= {"timestamps": None, "times": None}  # plurals, rather than seconds
 COLUMNS = (
-    ("timestamp", "time", "arrival", "arrivaltime", "arrivedat", "timestampms"),
+    tuple(TIME_COLUMNS),
     ("contexttokens", "requesttokens", "prompttokens", "inputtokens", "inputlength"),
     ("generatedtokens", "responsetokens", "completiontokens", "outputtokens", "outputlength"),
 )
@@ -30,12 +31,11 @@ class Arrival(NamedTuple):
     output_tokens: int
 
 
-def read_trace(path: Path) -> list[Arrival]:
+def read_trace(path: Path, encoding: str | None = None, time_unit: str | None = None) -> list[Arrival]:
     """In order of arrival, with the first at zero."""
-    data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    lines = read_text(path, encoding).split("\n")
     try:
-        arrivals = sorted(parse(data.decode(encoding, "replace")), key=lambda arrival: arrival.at_s)
+        arrivals = sorted(parse(lines, time_unit), key=lambda arrival: arrival.at_s)
     except (ValueError, csv.Error) as error:
         raise UserError(f"{path}: {error}") from None
     if not arrivals:
@@ -43,21 +43,23 @@ def read_trace(path: Path) -> list[Arrival]:
     return [arrival._replace(at_s=arrival.at_s - arrivals[0].at_s) for arrival in arrivals]
 
 
-def parse(text: str) -> Iterator[Arrival]:
-    lines = io.StringIO(text, newline=None).readlines()
+def parse(lines: list[str], time_unit: str | None) -> list[Arrival]:
     title_lines, delimiter, names, places = find_header(lines)
-    unit_s = 1e-3 if names[places[0]] == "timestampms" else 1.0
     rows = csv.reader(lines[title_lines + 1 :], delimiter=delimiter, skipinitialspace=True)
+    times, counts = {}, []
     for row in rows:
-        if not any(cell.strip() for cell in row) or row[0].startswith("# ") or list(map(key, row)) == names:
+        if not any(cell.strip() for cell in row) or row[0].startswith(("# ", "```")) or list(map(key, row)) == names:
             continue
+        line = title_lines + 1 + rows.line_num
         try:
             if len(row) <= max(places) or any(cell.strip() for cell in row[len(names) :]):
                 raise ValueError(f"it has {len(row)} cells, and the header has {len(names)}")
-            time, prompt, output = (row[place].strip() for place in places)
-            yield Arrival(seconds(time, unit_s, delimiter), tokens(prompt), tokens(output))
+            times[line], prompt, output = (row[place].strip() for place in places)
+            counts.append((tokens(prompt), tokens(output)))
         except ValueError as error:
-            raise ValueError(f"line {title_lines + 1 + rows.line_num}: {error}") from None
+            raise ValueError(f"line {line}: {error}") from None
+    times_s = to_seconds(times, time_unit or TIME_COLUMNS[names[places[0]]], delimiter != ",") if times else []
+    return [Arrival(at_s, *lengths) for at_s, lengths in zip(times_s, counts, strict=True)]
 
 
 def key(name: str) -> str:
@@ -72,19 +74,6 @@ def find_header(lines: list[str]) -> tuple[int, str, list[str], list[int]]:
             if min(places) >= 0:
                 return number, delimiter, names, places
     raise ValueError("found no CSV header with the columns timestamp, prompt_tokens and output_tokens")
-
-
-def seconds(cell: str, unit_s: float, delimiter: str) -> float:
-    try:
-        if math.isfinite(number := float(cell if delimiter == "," else cell.replace(",", "."))):
-            return number * unit_s
-    except ValueError:
-        pass
-    try:
-        moment = datetime.fromisoformat(cell.replace("/", "-").removesuffix(" UTC"))
-    except ValueError:
-        raise ValueError(f"{cell[:40]!r} is not a time; write seconds, or a date as 2026-01-31 14:05:09.250") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def tokens(cell: str) -> int:

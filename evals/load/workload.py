@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from draftwood.evals.load.client import Endpoint, Job
+from draftwood.training.data.conversation import Conversation
 
 PROMPT_LOGNORMAL = (6.2, 0.8)  # the mean and deviation of the logarithm of a length in tokens
 OUTPUT_LOGNORMAL = (5.5, 0.7)
@@ -24,12 +25,16 @@ party result change morning reason girl moment air teacher force""".split()  # n
 Messages = list[dict[str, Any]]
 
 
-def real_jobs(conversations: Sequence[Messages], max_tokens: int) -> Iterator[Job]:
+def real_jobs(conversations: Sequence[Conversation], max_tokens: int) -> Iterator[Job]:
     """The prompts in order, for ever. Each later lap is marked, or the server's prefix cache would answer it."""
     for lap in count(1):
-        for first, *rest in conversations:
-            marked = {**first, "content": f"({lap}) {first.get('content') or ''}"}
-            yield Job([first if lap == 1 else marked, *rest], max_tokens)
+        mark = f"({lap}) " if lap > 1 else ""
+        for chat in conversations:
+            if chat.prompt_tokens:  # any vocabulary has ids as low as a byte
+                yield Job([], max_tokens, tokens=[*mark.encode(), *chat.prompt_tokens])
+            else:
+                first, *rest = chat.messages
+                yield Job([first | {"content": mark + first["content"]}, *rest], max_tokens, tools=chat.tools)
 
 
 def poisson(jobs: Iterator[Job], rate: float, total: int, random: np.random.Generator) -> list[Job]:
@@ -47,11 +52,13 @@ class Filler:
     context_tokens: int | None = None
     template_tokens: float = 0.0
     tokens_per_word: float = 1.0
+    tokens: Sequence[int] = ()  # from captured traffic; these are cut in place of the words
 
     @classmethod
-    def of(cls, conversations: Sequence[Messages], random: np.random.Generator, context_tokens: int | None) -> "Filler":
-        words = [word for chat in conversations for turn in chat for word in str(turn.get("content") or "").split()]
-        return cls(words or random.choice(WORDS, 2**16).tolist(), random, context_tokens)
+    def of(cls, chats: Sequence[Conversation], random: np.random.Generator, context_tokens: int | None) -> "Filler":
+        words = [word for chat in chats for turn in chat.messages for word in turn["content"].split()]
+        tokens = [] if words else [token for chat in chats for token in chat.prompt_tokens]
+        return cls(words or random.choice(WORDS, 2**16).tolist(), random, context_tokens, tokens=tokens)
 
     def calibrate(self, endpoint: Endpoint) -> None:
         """Learn the server's tokenizer and template from the usage that it reports for two prompts."""
@@ -64,6 +71,11 @@ class Filler:
 
     def job(self, prompt_tokens: int, output_tokens: int, at_s: float = 0.0) -> Job:
         shrink = min(1.0, CONTEXT_SHARE * (self.context_tokens or np.inf) / max(prompt_tokens + output_tokens, 1))
+        if self.tokens:
+            first, length = int(self.random.integers(len(self.tokens))), max(1, int(prompt_tokens * shrink))
+            ids = [self.tokens[(first + at) % len(self.tokens)] for at in range(length)]
+            ids[:3] = self.random.integers(32, 128, min(length, 3)).tolist()
+            return Job([], max(1, int(output_tokens * shrink)), True, at_s, tokens=ids)
         total = max(1, round((prompt_tokens * shrink - self.template_tokens) / self.tokens_per_word))
         start = int(self.random.integers(len(self.words)))
         salt = self.random.choice(WORDS, min(total, 3)).tolist()  # so that no two prompts share a prefix

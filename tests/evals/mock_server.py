@@ -33,8 +33,9 @@ class Mock:
         while self.most_open < self.gather:
             await asyncio.sleep(0.01)
         text = body.get("prompt") or body["messages"][-1]["content"]
+        words = text if isinstance(text, list) else text.split()
         piece = {"text": "a\u2028b"} if "prompt" in body else {"delta": {"content": "a\u2028b"}}
-        usage = {"prompt_tokens": TEMPLATE_TOKENS + 2 * len(text.split()), "completion_tokens": body["max_tokens"]}
+        usage = {"prompt_tokens": TEMPLATE_TOKENS + 2 * len(words), "completion_tokens": body["max_tokens"]}
         frames = [{"choices": [{"delta": {"role": "assistant"}}]}, {"choices": [piece]}, {"choices": [piece]}]
         ending = [{"choices": [{"delta": {}, "finish_reason": "length"}]}, {"choices": [], "usage": usage}]
         frames += {"cut": [], "error": [{"error": {"message": "no"}}], "odd": [7], "mute": ending[:1]}.get(

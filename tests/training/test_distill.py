@@ -117,6 +117,7 @@ def test_an_adapter_learns_from_captured_traffic_and_is_served(target, draft, tm
     flags = "--prompts", tmp_path / "traffic", "--use-answers", "--lora", "--init", tmp_path / "base"
     assert main(command(target, tmp_path / "adapter", *flags, changes=["lora_rank=8"])) == 0
     assert serve(target, tmp_path / "adapter")[1] > 1.3 * serve(target, tmp_path / "base")[1]
+    assert len({path.stat().st_mode for path in (tmp_path / "adapter").iterdir()}) == 1
     save_head(head, tmp_path / "base")
     with pytest.raises(UserError, match="fitted to other weights"):
         load_head(tmp_path / "adapter")

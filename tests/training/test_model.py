@@ -14,8 +14,8 @@ from draftwood.spec.models.model import Model
 from draftwood.spec.text.tokenizer import Tokenizer
 from draftwood.training.data.batches import Batch
 from draftwood.training.data.capture import Capture
+from draftwood.training.data.conversation import Conversation
 from draftwood.training.data.jobs import Jobs
-from draftwood.training.data.prompts import Conversation
 from draftwood.training.data.shards import Example
 from draftwood.training.export import export
 from draftwood.training.model import TrainableEagle3

@@ -12,8 +12,8 @@ from draftwood.spec.outputs import Logprobs
 from draftwood.spec.scheduling.request import Request
 from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.spec.speculation.drafter import Commit
+from draftwood.training.data.conversation import Conversation
 from draftwood.training.data.jobs import Jobs
-from draftwood.training.data.prompts import Conversation
 from draftwood.training.data.shards import Example
 
 

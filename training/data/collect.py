@@ -1,6 +1,5 @@
 """The first half of a run: fill the shards, until the prompts, the tokens or the minutes run out."""
 
-import itertools
 import shutil
 
 from accelerate import Accelerator
@@ -33,8 +32,7 @@ def collect(
     earlier = {entry.job: entry.answer_tokens for entry in shards.index()}
     accelerator.wait_for_everyone()  # nobody writes until all have looked
     tokens, answers = sum(earlier.values()), len(earlier)
-    numbers = itertools.count(rank, ranks) if jobs.endless else range(rank, len(jobs.given), ranks)
-    waiting = (job for job in numbers if job not in earlier)
+    waiting = (job for job in jobs.numbers() if job % ranks == rank and job not in earlier)
 
     def done(tokens_under_way: int = 0) -> float:
         by_clock = workspace.wall_s / (recipe.minutes * 60 * recipe.capture_share) if recipe.minutes else 0

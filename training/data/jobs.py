@@ -1,14 +1,16 @@
 """The numbered list of what the target answers. It is the same in every process, and after a restart."""
 
 import hashlib
+import itertools
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from draftwood.spec.errors import UserError
 from draftwood.spec.scheduling.request import Request, SamplingParams
 from draftwood.spec.text.tokenizer import Tokenizer
-from draftwood.training.data.prompts import Conversation
+from draftwood.training.data.conversation import Conversation
+from draftwood.training.data.prompts import encode_prompts
 from draftwood.training.recipe import Recipe
 
 # Left to itself, a model asks the same few things. An opening word or two spreads its questions out.
@@ -26,12 +28,12 @@ class Jobs:
 
     def __init__(self, given: Sequence[Conversation], tokenizer: Tokenizer, recipe: Recipe, use_answers: bool) -> None:
         self.tokenizer, self.recipe, self.use_answers = tokenizer, recipe, use_answers
-        keys = {json.dumps([c.messages, c.prompt_tokens]): c for c in given}
+        keys = {_identity(conversation): conversation for conversation in given}
         self.given = random.Random(recipe.seed).sample(list(keys.values()), len(keys))
         self.endless = recipe.write_prompts or not given
         if not self.endless and len(self.given) < 2:
             raise UserError("distilling needs at least two different prompts, since one is held out")
-        if use_answers and not any(c.answer or c.answer_tokens for c in given):
+        if use_answers and not any(conversation.answered for conversation in given):
             raise UserError("--use-answers needs prompts that come with answers, and these have none")
         self.held_out = recipe.held_out_prompts
         if not self.endless:
@@ -40,6 +42,17 @@ class Jobs:
         for key, conversation in keys.items():
             digest.update(json.dumps([key, use_answers and [conversation.answer, conversation.answer_tokens]]).encode())
         self.digest = digest.hexdigest()[:16]
+        self.prompt_lengths: dict[int, int] = {}  # of each given prompt that the target can take
+
+    def check(self, model: str, vocab_size: int) -> None:
+        """Find the prompts to skip before any work is done. They keep their numbers."""
+        encoded = encode_prompts(self.given, self.tokenizer, model, vocab_size)
+        self.prompt_lengths = {job: len(tokens) for job, tokens in encoded}
+
+    def numbers(self, first: int = 0) -> Iterator[int]:
+        yield from (job for job in self.prompt_lengths if job >= first)
+        if self.endless:
+            yield from itertools.count(max(first, len(self.given)))
 
     def ask(self, job: int) -> Request:
         """Have the target write a prompt, by carrying on in the user's turn."""
@@ -57,10 +70,7 @@ class Jobs:
     def answer(self, job: int, conversation: Conversation, positions: int) -> tuple[Request, int]:
         """The request that gives a prompt's answer with its labels, and the position where that answer starts."""
         recipe, prompt = self.recipe, conversation.encode(self.tokenizer)
-        answer = conversation.answer_tokens or self.tokenizer.encode(
-            conversation.answer or "", add_special_tokens=False
-        )
-        answer = answer[: positions // 2] if self.use_answers else []
+        answer = conversation.encode_answer(self.tokenizer)[: positions // 2] if self.use_answers else []
         answer_room = len(answer) or min(recipe.max_answer_tokens, positions // 2)
         if (excess := len(prompt) + answer_room + 1 - positions) > 0:  # both ends of a template matter
             half = (len(prompt) - excess) // 2
@@ -85,3 +95,10 @@ class Jobs:
 
     def _opening(self, job: int) -> str:
         return random.Random(self._seed(job)).choice(OPENINGS.split("|"))
+
+
+def _identity(conversation: Conversation) -> str:
+    """Stored runs and shards know their prompts by a digest of these, so the spelling must not change."""
+    fields = ("role", "content", "tool_calls", "tool_call_id")
+    messages = [{name: message[name] for name in fields if name in message} for message in conversation.messages]
+    return json.dumps([messages, conversation.prompt_tokens, *conversation.tools])

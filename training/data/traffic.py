@@ -9,8 +9,10 @@ import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from draftwood.spec.errors import UserError
+from draftwood.spec.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 BACKLOG = 1024  # requests that may wait for a slow disk; later ones go unrecorded
@@ -26,6 +28,7 @@ class TrafficWriter:
     """
 
     def __init__(self, folder: str | Path, model: str, max_bytes: int = 2**30) -> None:
+        model = str(Path(model).resolve()) if model and Path(model).is_dir() else model  # to be found from anywhere
         self.folder, self.model, self.max_bytes = Path(folder).expanduser(), model, max_bytes
         self.path = self.folder / f"traffic-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}.jsonl"
         try:
@@ -68,3 +71,23 @@ class TrafficWriter:
                 return
             self._file.write(line.encode() + b"\n")
             self._file.flush()
+
+
+def check_capture_version(row: Any, place: str) -> None:
+    version = row.get("format_version", FORMAT_VERSION) if isinstance(row, dict) and "prompt_tokens" in row else 1
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UserError(f"{place}: the capture has format version {version}, and the newest known is {FORMAT_VERSION}")
+
+
+def check_same_tokenizer(source: str, model: str, tokenizer: Tokenizer) -> None:
+    """Refuse a capture of the model `source` unless its ids mean the same to `model`, whose tokenizer is given."""
+    if source == model or (not Path(source).expanduser().is_dir() and Path(source).name == Path(model).resolve().name):
+        return  # the same model, perhaps copied to this machine
+    fault = f"the capture holds token ids of {source}"
+    try:
+        vocabulary = Tokenizer.load(source).hf.get_vocab()
+    except UserError:
+        advice = 'if it has only moved, change "model" in the rows'
+        raise UserError(f"{fault}, which cannot be found to compare with {model}; {advice}") from None
+    if not vocabulary.items() <= tokenizer.hf.get_vocab().items():
+        raise UserError(f"{fault}, and {model} has another tokenizer")

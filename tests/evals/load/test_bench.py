@@ -14,6 +14,7 @@ from draftwood.evals.load.clients import send_all
 from draftwood.evals.load.summary import Limits, summarize
 from draftwood.evals.load.workload import user
 from draftwood.spec.errors import UserError
+from draftwood.training.data.traffic import TrafficWriter
 from tests.evals.mock_server import CONTEXT_TOKENS, mock_server
 
 
@@ -150,3 +151,18 @@ def test_a_url_may_be_given_as_people_paste_it(url):
 def test_an_unusable_url_is_refused(url):
     with pytest.raises(UserError, match="URL"):
         base_url(url)
+
+
+def test_a_capture_is_replayed_as_token_ids(server, bench, tmp_path):
+    writer = TrafficWriter(tmp_path / "traffic", "mock")
+    writer.record([7, 8, 9], [1])
+    writer.close()
+    (level,) = bench("--prompts", tmp_path / "traffic", "--concurrency", 1, "--requests", 2, "--warmup", 0)["levels"]
+    first, second = (body["prompt"] for body in server.bodies)
+    assert first == second[-3:] == [7, 8, 9] and second != first and not level["errors"]
+
+
+def test_the_key_comes_from_the_environment_and_is_not_stored(server, bench, prompts, monkeypatch):
+    server.key = "hunter2"
+    monkeypatch.setenv("DRAFTWOOD_API_KEY", server.key)
+    assert server.key not in json.dumps(bench("--prompts", prompts, "--concurrency", 1, "--requests", 1))

@@ -8,16 +8,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from draftwood.spec.errors import UserError
+from draftwood.spec.text.tokenizer import Tokenizer
+from draftwood.training.data.jobs import Jobs
 from draftwood.training.data.prompts import read_conversations
+from draftwood.training.recipe import Recipe
+from tests.models import CHATML, byte_tokenizer
 
 ASK, REPLY = 'Où est "la gare", ici?', "À gauche."
 USER, ASSISTANT = {"role": "user", "content": ASK}, {"role": "assistant", "content": REPLY}
 QUOTED = '"Où est ""la gare"", ici?"'
 
 
-def read(folder, name, content):
+def read(folder, name, content, encoding=None):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_conversations(folder / name)
+    return read_conversations(folder / name, encoding)
 
 
 @pytest.mark.parametrize(
@@ -94,3 +98,68 @@ def test_a_bad_row_is_named_by_its_line_and_never_quoted(tmp_path, name, content
     with pytest.raises(UserError, match=fault) as error:
         read(tmp_path, name, content)
     assert "secret" not in str(error.value).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "prompts"),
+    [
+        ("p.jsonl", '{"prompt":"Sort these","items":["pear","fig"]}', ["Sort these"]),
+        ("p.json", '{"Question":"Sum these","data":[1,2]}', ["Sum these"]),
+        (
+            "p.csv",
+            "id;prompt\n1;Compare a, text, and b\n2;Explain, briefly\n",
+            ["Compare a, text, and b", "Explain, briefly"],
+        ),
+        ("p.csv", "Prompts\n\nid,prompt\n1,one\n", ["one"]),
+        ("p.txt", "id\tprompt\r\n1\tone\r\n".encode("utf-16"), ["one"]),
+        ("p.yaml", "prompts:\n  - one\n  - |-\n    two\n    lines\n", ["one", "two\nlines"]),
+        ("p.yml", "- prompt: one\n- messages: [{role: user, content: two}]\n", ["one", "two"]),
+        ("p.txt", "- prompt: one\n- prompt: two\n", ["one", "two"]),
+        ("p.csv", "```csv\nid,prompt\n1,one\n```\n", ["one"]),
+        ("p.md", "Here you are:\n\n```csv\nid,prompt\n1,one\n```\nEnjoy!", ["one"]),
+        ("p.md", "| id | prompt |\n|---|---|\n| 1 | one |\n", ["one"]),
+        ("p.csv", 'prompt\n"Fix:\n```\nx\n```\n"\n', ["Fix:\n```\nx\n```\n"]),
+        ("p.txt", "Привет".encode("cp1251"), ["Привет"]),
+        ("p.csv", "prompt\nこんにちは、元気ですか\n".encode("cp932"), ["こんにちは、元気ですか"]),
+        ("p.txt", "It’s “fine” – 5 €, très bien".encode("cp1252"), ["It’s “fine” – 5 €, très bien"]),  # noqa: RUF001
+        ("p.txt", "Why \x1b[31mred\x1b[0m?", ["Why \x1b[31mred\x1b[0m?"]),
+        ("p.txt", "a" * 300_000 + "\né", ["a" * 300_000, "é"]),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_syntax_and_other_fields_never_become_prompts(tmp_path, name, content, prompts):
+    assert [c.messages[0]["content"] for c in read(tmp_path, name, content)] == prompts
+
+
+def test_a_named_encoding_overrides_detection(tmp_path):
+    (conversation,) = read(tmp_path, "p.txt", "Zażółć gęślą".encode("cp1250"), "cp1250")
+    assert conversation.messages[0]["content"] == "Zażółć gęślą"
+    for encoding, fault in {"klingon": "not the name of a text encoding", "utf-8": "not valid utf-8"}.items():
+        with pytest.raises(UserError, match=fault):
+            read_conversations(tmp_path / "p.txt", encoding)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("p.md", "# Prompts\n- one\n"), ("p.toml", 'prompts = ["one"]'), ("p.txt", "<?xml?><p>"), ("p.yaml", "one\ntwo")],
+)
+def test_a_format_that_is_not_read_is_refused(tmp_path, name, content):
+    with pytest.raises(UserError, match=r"Markdown|is not read|expected a YAML list"):
+        read(tmp_path, name, content)
+
+
+def test_odd_sharegpt_rows_are_converted_or_skipped_and_counted_before_any_work(tmp_path, caplog):
+    turns = [("human", "time?"), ("function_call", '{"name": "now", "arguments": {}}'), ("observation", "noon")]
+    rows = [[("human", f"q{n}"), ("gpt", "a")] for n in range(40)] + [[], [("gpt", "hi"), ("human", "q")], turns]
+    text = "\n".join(json.dumps({"conversations": [{"from": f, "value": v} for f, v in row]}) for row in rows)
+    conversations = read(tmp_path, "p.jsonl", text)
+    assert "skipped 1 of 43 rows" in caplog.text and "line 41" in caplog.text
+    _, call, result = conversations[-1].messages
+    assert call["tool_calls"][0]["function"]["name"] == "now" and call["tool_calls"][0]["id"] == result["tool_call_id"]
+
+    tokenizer = Tokenizer(byte_tokenizer())
+    tokenizer.hf.chat_template = "{{ raise_exception('user first') if messages[0].role != 'user' else '' }}" + CHATML
+    jobs = Jobs(conversations, tokenizer, Recipe(), use_answers=False)
+    jobs.check("model", 259)
+    assert len(list(jobs.numbers())) == 41
+    assert "skipped 1 of 42 rows" in caplog.text and "line 42" in caplog.text

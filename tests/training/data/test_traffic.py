@@ -1,8 +1,10 @@
 import pytest
 
 from draftwood.spec.errors import UserError
-from draftwood.training.data.prompts import read_conversations
+from draftwood.spec.text.tokenizer import Tokenizer
+from draftwood.training.data.prompts import encode_prompts, read_conversations
 from draftwood.training.data.traffic import TrafficWriter
+from tests.models import SMALL
 
 
 def test_recorded_traffic_reads_back_even_if_the_last_line_was_cut(tmp_path):
@@ -31,3 +33,12 @@ def test_a_folder_that_cannot_be_made_is_refused_at_once(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="cannot capture traffic"):
         TrafficWriter(tmp_path / "file" / "traffic", "model")
+
+
+@pytest.mark.parametrize(("source", "fault"), [(SMALL, "has another tokenizer"), ("/gone/model", "cannot be found")])
+def test_a_capture_is_refused_by_a_model_to_which_its_ids_may_mean_something_else(target, tmp_path, source, fault):
+    writer = TrafficWriter(tmp_path, source)
+    writer.record([5, 6], [7])
+    writer.close()
+    with pytest.raises(UserError, match=fault):
+        list(encode_prompts(read_conversations(tmp_path), Tokenizer.load(target), target))
