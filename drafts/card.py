@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from draftwood.spec.errors import UserError
 from draftwood.spec.files import check_version, read_json
 
 FORMAT_VERSION = 1
@@ -33,6 +34,13 @@ def read_card(folder: Path) -> DraftCard:
         return {}
     card = read_json(path)
     check_version(card, FORMAT_VERSION, path)
+    for name in ("target", "data", "recipe", "acceptance", "base"):
+        if not isinstance(card.get(name, {}), dict):
+            raise UserError(f"`{name}` in {path} must be a JSON object")
+    if not all(isinstance(value, str | None) for value in map(card.get("target", {}).get, ("name", "fingerprint"))):
+        raise UserError(f"the target's name and fingerprint in {path} must be text")
+    if not isinstance(card.get("lineage", []), list):
+        raise UserError(f"`lineage` in {path} must be a list")
     return card
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,9 @@ def read_published(folder: Path, name: str, target_layers: int | None) -> Eagle3
         vocabulary = torch.arange(config.vocab_size)  # tokenizers number their merges roughly by frequency
     card = read_card(folder)
     temperature = card.pop("label_temperature", 1.0)
+    # config.json states the target's context, since other servers cap requests at it. The recipe is for older cards.
+    if isinstance(window := card.pop("max_positions", card.get("recipe", {}).get("max_positions")), int):
+        config = replace(config, max_positions=window)
     return Eagle3Checkpoint(
         name=name, config=config, weights=tensors, vocabulary=vocabulary, label_temperature=temperature, card=card
     )
@@ -119,7 +123,9 @@ def write_published(
     write_tensors(folder / "model.safetensors", tensors)
     config = _published_config(head, style, target, str(dtype).removeprefix("torch."))
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    write_card(folder, head.card | {"label_temperature": head.label_temperature})
+    write_card(
+        folder, head.card | {"label_temperature": head.label_temperature, "max_positions": head.config.max_positions}
+    )
 
 
 def _published_config(head: Eagle3Checkpoint, style: str, target: dict[str, Any], dtype: str) -> dict[str, Any]:

@@ -129,3 +129,18 @@ def test_auto_finds_a_shipped_draft_by_weights_and_not_by_name(target, draft, tm
 def test_a_shipped_draft_is_small_and_has_a_full_card(folder):
     assert sum(path.stat().st_size for path in folder.iterdir()) <= 16e6
     assert {"target", "made_by", "data", "recipe", "lineage", "acceptance"} <= load_head(folder).card.keys()
+
+
+@pytest.mark.parametrize("style", ["vllm", "speculators"])
+def test_an_export_states_the_targets_context_and_reads_back_with_its_trained_window(target, tmp_path, style):
+    save_head(random_head(target, max_positions=128), tmp_path)
+    export(str(tmp_path), None, tmp_path / "out", style, 100, "float32")
+    assert '"max_position_embeddings": 512' in (tmp_path / "out" / "config.json").read_text()
+    assert load_head(tmp_path / "out", target).config.max_positions == 128
+
+
+@pytest.mark.parametrize("fault", [{"target": None}, {"target": {"name": 7}}, {"data": []}, {"lineage": None}])
+def test_a_malformed_card_is_refused_by_the_name_of_its_entry(draft, tmp_path, fault):
+    edit(draft / "card.json", **fault)
+    with pytest.raises(UserError, match=f"{next(iter(fault))}.*card.json must be"):
+        export(str(draft), None, tmp_path / "out", "vllm", 100, "float32")
