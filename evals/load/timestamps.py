@@ -1,12 +1,10 @@
-"""Turn a trace's column of times into seconds. Units and the order of day and month are decided for the whole column."""
+"""Turn a trace's column of times into seconds. Units and the order of day and month hold for the whole column."""
 
 import math
 import re
-import statistics
 import warnings
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from itertools import pairwise
 
 from dateutil import parser
 
@@ -48,8 +46,8 @@ def _unit_of(values: list[float], line: int) -> str:
         if UNIX_TIME_S[0] <= values[0] * UNITS_S[unit] <= UNIX_TIME_S[1]:
             return unit
     if SERIAL_DAYS[0] <= values[0] < values[-1] <= SERIAL_DAYS[1]:
-        gap = statistics.median(later - earlier for earlier, later in pairwise(values) if later > earlier)
-        if gap < 0.05 or values[-1] - values[0] < 1:
+        span, finer_than_ms = values[-1] - values[0], any(value != round(value, 3) for value in values)
+        if span < 1 or (finer_than_ms and span <= 366):
             raise ValueError(
                 f"line {line}: the times may be a spreadsheet's dates; add --time-unit days, or --time-unit s"
             )

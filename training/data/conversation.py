@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, field
-from os.path import commonprefix
 from typing import Any
 
 from draftwood.spec.text.tokenizer import Tokenizer
@@ -56,7 +55,7 @@ class Conversation:
             turn = {"role": "assistant", "content": text, "tool_calls": self.answer_calls}
             prompt = tokenizer.render_chat(self.messages, tools=self.tools or None)
             whole = tokenizer.render_chat([*self.messages, turn], tools=self.tools or None, add_generation_prompt=False)
-            text = whole[len(commonprefix([prompt, whole])) :]
+            text = whole[next((at for at, char in enumerate(prompt) if whole[at : at + 1] != char), len(prompt)) :]
         return self.answer_tokens or tokenizer.encode(text, add_special_tokens=False)
 
 

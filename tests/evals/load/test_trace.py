@@ -50,6 +50,7 @@ def test_times_two_seconds_apart_are_so_in_any_spelling(tmp_path, times):
     ("times", "fault"),
     [
         ((45355.4166666667, 45355.4166898148), "--time-unit days"),
+        ((45355.41666667, 45355.41668981, 45358.5), "--time-unit days"),
         (("3/4/2024 10:00", "3/5/2024 10:00"), "its day or its month first"),
         (("1.70955E+12", "1.70955E+12"), "rounded by a spreadsheet"),
     ],

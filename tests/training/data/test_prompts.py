@@ -144,7 +144,7 @@ def test_a_named_encoding_overrides_detection(tmp_path):
     [("p.md", "# Prompts\n- one\n"), ("p.toml", 'prompts = ["one"]'), ("p.txt", "<?xml?><p>"), ("p.yaml", "one\ntwo")],
 )
 def test_a_format_that_is_not_read_is_refused(tmp_path, name, content):
-    with pytest.raises(UserError, match=r"Markdown|is not read|expected a YAML list"):
+    with pytest.raises(UserError, match=r"Markdown|that can be read|expected a YAML list"):
         read(tmp_path, name, content)
 
 

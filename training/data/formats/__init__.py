@@ -31,7 +31,7 @@ def read_rows(path: Path, columns: Collection[str], encoding: str | None = None)
     """Rows are strings, lists or dicts. `columns` are the names that a prompt may go by."""
     text, suffix = read_text(path, encoding), suffix_of(path)
     if (suffix in UNREAD and not JSON_OPENING.match(text)) or MARKUP.match(text):
-        raise UserError(f"{path} is in a format that is not read; save it as JSON Lines, CSV, YAML or plain text")
+        raise UserError(f"{path} is not a text file that can be read; save it as JSON Lines, CSV, YAML or plain text")
     text, kind = _unfenced(text, FORMATS.get(suffix), columns)
     match kind or _guess_format(text, columns):
         case "json":
