@@ -2,9 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, fields
+from itertools import zip_longest
 from typing import Any, overload
 
 import msgspec
@@ -16,6 +17,8 @@ from draftwood.server.protocol.input_processor import InputProcessor
 from draftwood.server.protocol.json_body import convert
 from draftwood.spec.config import DEFAULT_MODEL, EngineConfig
 from draftwood.spec.errors import RequestError, UserError
+from draftwood.spec.models.sources import tokenizer_source
+from draftwood.spec.outputs import TARGET
 from draftwood.spec.text.tokenizer import Tokenizer
 from draftwood.verify_kernels.errors import UnsupportedError
 
@@ -50,7 +53,7 @@ class LLM:
         Each of `drafters` maps the tokens so far to the chance of each token that it expects next.
         """
         config = engine_config({"model": model, **settings})
-        tokenizer = Tokenizer.load(config.model, chat_template)
+        tokenizer = Tokenizer.load(tokenizer_source(config), chat_template)
         # These take seconds to import, so a wrong name is reported first.
         from draftwood.drafts.custom import add_drafters
         from draftwood.drafts.loader import build_engine
@@ -88,6 +91,12 @@ class LLM:
         field = "messages" if prompt and is_batch(prompt, (Mapping,)) else "prompt"
         return self._pieces(self._choice(field, prompt, options))
 
+    def _stream_tokens(self, messages: Chat, **options: Any) -> Generator[tuple[str, str], None, None]:
+        """For `draftwood chat`: each token's text, and who proposed it."""
+        with closing(self._steps(self._choice("messages", messages, options))) as steps:
+            for pieces, sources in steps:
+                yield from zip_longest(pieces, sources, fillvalue=TARGET)
+
     def _choice(self, field: str, prompt: object, options: dict[str, Any]) -> Choice:
         if wrong := sorted(NOT_OPTIONS & options.keys()):
             raise RequestError(f"{wrong[0]} is not supported", wrong[0])
@@ -109,14 +118,20 @@ class LLM:
         return results if batch else results[0]
 
     def _pieces(self, choice: Choice) -> Iterator[str]:
+        with closing(self._steps(choice)) as steps:
+            yield from (text for pieces, _ in steps if (text := "".join(pieces)))
+
+    def _steps(self, choice: Choice) -> Generator[tuple[list[str], list[str]], None, None]:
+        """The pieces of text that are new after each step, and their sources."""
         given, running = 0, True
         with self._added([choice]):
             while running:
                 running = self._advance(choice)
-                pieces = choice.total.pieces[given:] if choice.total else []
+                with self._lock:  # another thread's step may be adding to them
+                    total = choice.total
+                    pieces, sources = (total.pieces[given:], total.sources[given:]) if total else ([], [])
                 given += len(pieces)
-                if text := "".join(pieces):
-                    yield text
+                yield pieces, sources
 
     @contextmanager
     def _added(self, choices: list[Choice]) -> Iterator[None]:

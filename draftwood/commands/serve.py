@@ -21,12 +21,14 @@ from draftwood.commands.engine_flags import add_engine_flags, engine_settings
 from draftwood.commands.vllm_flags import add_vllm_flags
 from draftwood.server.cluster.launch import launch
 from draftwood.server.engine_client.backend import Backend
+from draftwood.server.engine_client.commits import pin_commits
 from draftwood.server.engine_client.supervisor import Supervisor
 from draftwood.server.engine_client.worker import load_engine
 from draftwood.server.http.listener import listen
 from draftwood.server.settings import KEY_VARIABLE, Capture, ServerConfig
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
+from draftwood.spec.models.sources import tokenizer_source
 from draftwood.spec.text.tokenizer import Tokenizer
 from draftwood.training.data.traffic import TrafficWriter
 
@@ -72,8 +74,10 @@ def run(args: argparse.Namespace) -> None:
 
         for note in args.notes:
             log.info("%s", note)
-        tokenizer = partial(load_tokenizer, engine.model, args.chat_template)
-        asyncio.run(serve(config, listener, choose_backend(args, engine), tokenizer, capture))
+        tokenizer = partial(load_tokenizer, engine, args.chat_template)
+        asyncio.run(
+            serve(config, listener, choose_backend(args, engine), partial(pin_commits, engine), tokenizer, capture)
+        )
 
 
 def server_config(args: argparse.Namespace, engine: EngineConfig) -> ServerConfig:
@@ -106,13 +110,14 @@ def open_capture(args: argparse.Namespace, engine: EngineConfig) -> Iterator[Cap
         yield writer.record
 
 
-def load_tokenizer(model: str, chat_template: str | None) -> Tokenizer:
+def load_tokenizer(engine: EngineConfig, chat_template: str | None) -> Tokenizer:
     """transformers 5 imports torch wherever it finds it, which would cost the front end 235 MB and seconds.
 
     It has no switch for that, but it supports machines without torch, and a None in `sys.modules` is Python's
     documented way to make a module look missing. pyproject.toml holds transformers below 6, and a test checks that the
     front end serves without torch mapped.
     """
+    model = tokenizer_source(engine)
     if "torch" in sys.modules:
         return Tokenizer.load(model, chat_template)
     sys.modules["torch"] = None  # type: ignore[assignment]

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from draftwood.commands.engine_flags import readable_int
 from draftwood.spec.config import CHOICES
 from draftwood.spec.errors import UserError
+from draftwood.spec.models.hub import at_revision
 from draftwood.spec.scheduling.request import SamplingParams
 
 Settings = dict[str, Any]
@@ -53,7 +54,7 @@ REFUSED = {
     "--download-dir=": "set HF_HUB_CACHE",
     "--hf-token=": "set HF_TOKEN",
     "--hf-overrides= --rope-scaling= --rope-theta=": "edit config.json in a copy of the model's folder",
-    "--tokenizer-revision=": "download that tokenizer, and give its folder to --tokenizer",
+    "--tokenizer-revision=": "use --tokenizer NAME@REVISION",
     "--default-chat-template-kwargs=": "send chat_template_kwargs with each request",
     "--enable-expert-parallel": "use --tensor-parallel-size",
     "--kv-transfer-config=": "use --prefill-replicas",
@@ -153,11 +154,9 @@ def speculation(value: str) -> Settings:
     elif method not in (None, "eagle3", "draft_model"):
         refuse("use the method eagle3, draft_model or ngram, or train a draft with `draftwood distill`")
     elif isinstance(model, str) and model:
-        draft = model
+        draft = at_revision(model, fields.pop("revision", None))
     else:
         raise UserError('name the draft in "model"')
-    if fields.get("revision"):
-        refuse("download that revision of the draft, and give its folder to --draft")
     return {"draft": draft, "note": fields and f"{', '.join(fields)} ignored, since {OWN_TREES}"}
 
 

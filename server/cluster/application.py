@@ -11,6 +11,7 @@ from draftwood.server.cluster.replica import Replica
 from draftwood.server.cluster.reports import Address
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.spec.config import EngineConfig
+from draftwood.spec.models import hub
 
 LOGGING = {"log_level": "ERROR", "enable_access_log": False}
 ROUTER: dict[str, Any] = {"request_router_class": "draftwood.server.cluster.router.PrefixRouter"}
@@ -34,8 +35,8 @@ def deploy(
     prefill = None
     if cluster.prefill_replicas:
         sized = pool.options(name="prefill", num_replicas=cluster.prefill_replicas)
-        prefill = sized.bind(cluster, engine, address, False, None)
-    decode = pool.options(name="decode", **scaling(cluster)).bind(cluster, engine, address, True, prefill)
+        prefill = sized.bind(cluster, engine, hub.commits, address, False, None)
+    decode = pool.options(name="decode", **scaling(cluster)).bind(cluster, engine, hub.commits, address, True, prefill)
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     serve.start(proxy_location="Disabled", logging_config=LOGGING)
     target = serve.RunTarget(decode, name=name, route_prefix=None)

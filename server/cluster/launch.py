@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from draftwood.server.cluster.ray_patches import without_api_server
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.server.engine_client.backend import Backend
+from draftwood.server.engine_client.commits import pin_commits
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.verify_kernels.cpu.machine import usable_cores
@@ -51,6 +52,7 @@ def launch(cluster: ClusterConfig, engine: EngineConfig, name: str) -> Backend:
         raise UserError("replicas need Ray Serve; install draftwood's `cluster` extra: pip install '.[cluster]'")
     if ":" in engine.device:
         raise UserError("Ray gives each replica its GPUs, so use --device cuda, and CUDA_VISIBLE_DEVICES to choose")
+    pin_commits(engine)
     if cluster.ray_address:
         join_ray(cluster.ray_address)
     else:

@@ -20,6 +20,7 @@ from draftwood.server.engine_client.supervisor import Supervisor
 from draftwood.server.engine_client.worker import load_engine
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
+from draftwood.spec.models import hub
 from draftwood.spec.outputs import Output
 from draftwood.spec.parallel.kv_transfer import Export, Exported, Import, KVPayload
 from draftwood.spec.scheduling.request import ModelInfo, Request
@@ -42,6 +43,7 @@ class Replica:
         self,
         cluster: ClusterConfig,
         engine: EngineConfig,
+        commits: dict[str, str],
         address: Address,
         decodes: bool,
         pool: DeploymentHandle | None,
@@ -49,6 +51,7 @@ class Replica:
         """Serve routes nothing here until this returns. `pool` is the prefill pool, for a replica that uses one."""
         if not cluster.ray_address:
             bind_replica_to_loopback()
+        hub.commits.update(commits)
         self._cluster, self._decodes, self._pool = cluster, decodes, pool
         self._client = await ReportClient.connect(address)
         self._engine = Supervisor(partial(load_connector if cluster.prefill_replicas else load_engine, engine))

@@ -12,6 +12,7 @@ from draftwood.server.engine_client.resumption import ResumableRequest
 from draftwood.server.engine_client.wire import Abort, Refusal
 from draftwood.server.protocol.errors import ApiError
 from draftwood.spec.errors import UserError
+from draftwood.spec.models import hub
 from draftwood.spec.outputs import Output, Step, StepStats
 from draftwood.spec.scheduling.request import ModelInfo, Request
 
@@ -58,7 +59,7 @@ class Supervisor:
         """Run one process until it dies. Return why, if it never got as far as serving."""
         self._failure: UserError | None = None
         async with engine_process(self._on_message) as (process, self._link):
-            self._link.send(self._build)
+            self._link.send((hub.commits, self._build))
             await self._wait_for_death()
             served, self.ready = self.ready, False
             self._blame()

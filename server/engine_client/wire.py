@@ -1,7 +1,7 @@
 """Messages between the front end and its own engine process, on a private socket pair.
 
-To the engine go its builder, then lists of `Request`s and `Abort`s. Back come `ModelInfo` or a `UserError`, then one
-`Step` a step, and a `Refusal` for each request that it would not add.
+To the engine go the hub's commits with its builder, then lists of `Request`s and `Abort`s. Back come `ModelInfo` or a
+`UserError`, then one `Step` a step, and a `Refusal` for each request that it would not add.
 """
 
 from typing import NamedTuple

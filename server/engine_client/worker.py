@@ -13,6 +13,7 @@ from draftwood.server.logs import configure_logging
 from draftwood.spec.channel import Channel
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
+from draftwood.spec.models import hub
 from draftwood.verify_kernels.cpu.machine import return_freed_memory
 from draftwood.verify_kernels.errors import UnsupportedError
 
@@ -32,7 +33,8 @@ def load_engine(config: EngineConfig) -> "Engine":
 
 
 def work(channel: Channel) -> None:
-    build = channel.receive()
+    commits, build = channel.receive()
+    hub.commits.update(commits)
     try:
         engine = build()
     except (UserError, UnsupportedError, OSError) as error:

@@ -50,6 +50,7 @@ async def serve(
     config: ServerConfig,
     listener: socket.socket,
     backend: Backend,
+    pin_commits: Callable[[], None],
     load_tokenizer: Callable[[], Tokenizer],
     capture: Capture | None = None,
 ) -> None:
@@ -77,7 +78,8 @@ async def serve(
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     serving = asyncio.create_task(http.serve([listener]))  # from the start, so that liveness holds while loading
-    tasks = [asyncio.create_task(work) for work in (run_backend(service, load_tokenizer, url), drain(service, signals))]
+    running = run_backend(service, pin_commits, load_tokenizer, url)
+    tasks = [asyncio.create_task(work) for work in (running, drain(service, signals))]
     try:
         done, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
@@ -89,7 +91,9 @@ async def serve(
         await asyncio.gather(serving, *tasks, asyncio.to_thread(service.monitor.close), return_exceptions=True)
 
 
-async def run_backend(service: Service, load_tokenizer: Callable[[], Tokenizer], url: str) -> None:
+async def run_backend(
+    service: Service, pin_commits: Callable[[], None], load_tokenizer: Callable[[], Tokenizer], url: str
+) -> None:
     loaded: asyncio.Future[ModelInfo] = asyncio.get_running_loop().create_future()
     config, name = service.config, service.config.served_model_name[0]
 
@@ -119,9 +123,10 @@ async def run_backend(service: Service, load_tokenizer: Callable[[], Tokenizer],
 
     try:
         async with asyncio.TaskGroup() as group:
+            group.create_task(report_progress())
+            await in_daemon_thread(pin_commits)
             group.create_task(service.backend.run(on_ready, service.on_step))
             group.create_task(open_service())
-            group.create_task(report_progress())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
 

@@ -41,6 +41,7 @@ def parse(monkeypatch):
         ("--gpu-memory-utilization 0.8", {"gpu_memory_utilization": 0.8}),
         ("""--speculative-config '{"method": "ngram", "prompt_lookup_max": 4}'""", {"draft": "lookup"}),
         ("--speculative-config.method eagle3 --speculative_config.model=org/a_b.c", {"draft": "org/a_b.c"}),
+        ("-sc.model org/head -sc.revision v2", {"draft": "org/head@v2"}),
         ("--speculative-model org/small --num-speculative-tokens 5", {"draft": "org/small"}),
         ("-O3 -pp 1 --trust-remote-code --enable-auto-tool-choice --tool-call-parser hermes m", {"model": "m"}),
     ],

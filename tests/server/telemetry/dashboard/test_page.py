@@ -101,8 +101,8 @@ def test_a_refused_prompt_shows_the_servers_reason(locked):
 
 def test_the_page_follows_a_long_completion_and_labels_its_figures(locked):
     unlock(locked)
-    generate(locked, "".join(f"{number}\n" for number in range(1, 9)), 70)
-    expect(locked.locator("#shares")).to_contain_text("70 tokens")
+    generate(locked, "".join(f"{number}\n" for number in range(100, 130)), 90)
+    expect(locked.locator("#shares")).to_contain_text("90 tokens")
     below, above = locked.locator("#answer").evaluate(
         "box => [box.scrollHeight - box.scrollTop - box.clientHeight, box.scrollTop]"
     )
