@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from draftwood.spec.outputs import Logprobs
+from draftwood.spec.sampling.bad_words import BadWords
 from draftwood.spec.sampling.grammar import Grammar
 from draftwood.spec.scheduling.request import Request
 from draftwood.verify_kernels.interface import Kernels, SamplingMetadata
@@ -19,7 +20,9 @@ class Sampler:
         self.seen = set(request.prompt) if how.repetition_penalty != 1 else set()
         self.counts: Counter[int] = Counter()  # of the output
         self.drawn = 0
-        self.adjusts = bool(self.seen or how.frequency_penalty or how.presence_penalty or how.logit_bias or grammar)
+        self.bad_words = BadWords(how.bad_words) if how.bad_words else None
+        self.masks = bool(grammar or self.bad_words)  # which tokens are allowed depends on the order of earlier ones
+        self.adjusts = bool(self.seen or how.frequency_penalty or how.presence_penalty or how.logit_bias or self.masks)
         for token in request.resumed:
             self.advance(token)
 
@@ -36,6 +39,8 @@ class Sampler:
             self.seen.add(token)
         if self.grammar:
             self.grammar.advance(token)
+        if self.bad_words:
+            self.bad_words.advance(token)
 
     def adjusted(self, logits: Tensor) -> Tensor:
         how, logits = self.sampling, logits.clone()
@@ -50,6 +55,8 @@ class Sampler:
             logits[list(how.logit_bias)] += logits.new_tensor(list(how.logit_bias.values()))
         if self.grammar:
             logits.masked_fill_(~self.grammar.allowed()[: len(logits)].to(logits.device), -torch.inf)
+        if self.bad_words:
+            logits[self.bad_words.banned()] = -torch.inf
         if self.drawn < self.request.min_tokens and self.end_tokens:
             longer = logits.index_fill(0, torch.tensor(list(self.end_tokens), device=logits.device), -torch.inf)
             if longer.max() > -torch.inf:  # a finished grammar allows nothing but the end

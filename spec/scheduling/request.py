@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from draftwood.spec.errors import RequestError
 
 MAX_LOGPROBS = 20
+MAX_BAD_WORD_TOKENS = 8192  # of all the words together
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,7 @@ class SamplingParams:
     frequency_penalty: float = 0.0  # on tokens of the output
     presence_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output may not hold
 
     def __post_init__(self) -> None:
         ranges = {
@@ -37,6 +39,10 @@ class SamplingParams:
                 raise RequestError(f"{name} must be between {low} and {high}", name)
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise RequestError("logit_bias values must be between -100 and 100", "logit_bias")
+        if not all(self.bad_words):
+            raise RequestError("each of bad_words must hold at least one token", "bad_words")
+        if sum(map(len, self.bad_words)) > MAX_BAD_WORD_TOKENS:
+            raise RequestError(f"bad_words may hold at most {MAX_BAD_WORD_TOKENS} tokens in all", "bad_words")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +94,7 @@ class ModelInfo:
             "prompt": request.prompt + request.resumed,
             "prediction": request.prediction,
             "logit_bias": list(request.sampling.logit_bias),
+            "bad_words": [token for word in request.sampling.bad_words for token in word],
             "stop_token_ids": list(request.stop_tokens),
         }
         for name, tokens in token_fields.items():

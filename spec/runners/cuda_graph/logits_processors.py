@@ -1,4 +1,4 @@
-"""What some requests add between the logits and the draw: penalties, bias, a least length, a grammar, logprobs.
+"""What some requests add between the logits and the draw: penalties, bias, masks, `min_tokens`, logprobs.
 
 `Sampler.adjusted` defines the results for one position. Here all the nodes of a step are adjusted at once, each as if
 its path had been drawn. The host prepares this while the forward pass runs, so it needs no graph.
@@ -11,6 +11,7 @@ from draftwood.spec.errors import RequestError
 from draftwood.spec.outputs import Logprobs
 from draftwood.spec.runners.cuda_graph.input_buffers import InputBuffers
 from draftwood.spec.runners.cuda_graph.packed_buffer import download
+from draftwood.spec.sampling.bad_words import BadWords
 from draftwood.spec.sampling.grammar import Grammar
 from draftwood.spec.sampling.sampler import Sampler
 from draftwood.spec.speculation.tree import Node, Tree
@@ -75,6 +76,16 @@ def constrain(logits: Tensor, first: int, tree: Tree, grammar: Grammar) -> dict[
             failures[node.row] = str(error)
     logits[first : first + len(allowed)].masked_fill_(upload(~allowed, logits.device, torch.bool), -torch.inf)
     return failures
+
+
+def ban(logits: Tensor, first: int, tree: Tree, bad_words: BadWords) -> None:
+    """Mask the rows of a tree, which start at `first`."""
+    paths: dict[Node, tuple[int, ...]] = {}
+    for node in tree.nodes:
+        paths[node] = (*paths[node.parent], node.token) if node.parent else ()
+    vocab = logits.shape[1]
+    places = [(first + node.row) * vocab + token for node, path in paths.items() for token in bad_words.banned(path)]
+    logits.view(-1).index_fill_(0, upload(places, logits.device), -torch.inf)
 
 
 class Scores:

@@ -4,6 +4,8 @@ from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
 
+from torch import Tensor
+
 from draftwood.spec.runners.base import ForwardPass, Result, chunk_result, tree_result
 from draftwood.spec.runners.cuda_graph.buckets import batch_bucket, row_bucket
 from draftwood.spec.runners.cuda_graph.controller import FEEDBACK_SEQUENCES, BucketController
@@ -13,6 +15,7 @@ from draftwood.spec.runners.cuda_graph.in_flight import Drafts, InFlightStep
 from draftwood.spec.runners.cuda_graph.input_buffers import Shape
 from draftwood.spec.runners.cuda_graph.logits_processors import (
     Scores,
+    ban,
     constrain,
     forbid_ending,
     is_plain,
@@ -94,10 +97,10 @@ class GraphRunner:
         if step.drafts and self.tree_builder:
             step.drafts.guesses = self.tree_builder.guesses.fetch()
         picked = None
-        if step.budget and any(tree.sequence.sampler.grammar for tree in step.proposed):
+        if step.budget and any(tree.sequence.sampler.masks for tree in step.proposed):
             step.fetched, picked = self.inputs.fetch(), Event(self.device)
         self.graphed.forward(step.shape, frozenset(self.drafter_set.aux_layers))
-        if picked:  # a grammar has to see the tree. The device is busy with the forward pass meanwhile
+        if picked:  # masks are made on the host, from the tree. The device runs the forward pass meanwhile
             picked.wait()
         else:
             step.fetched = self.inputs.host
@@ -114,17 +117,22 @@ class GraphRunner:
             logits = penalized(self.graphed.gpu, own, samplers, self.inputs)
         for batch_index, sequence in enumerate(step.sequences):
             is_tree = batch_index >= len(step.chunks)
-            if (grammar := sequence.sampler.grammar) and (is_tree or step.chunks[batch_index].size == sequence.pending):
-                tree = step.verified(batch_index) if is_tree else Tree(sequence)
-                first = step.rows(batch_index).stop - len(tree.nodes)
-                failures = constrain(logits, step.logits_index(first), tree, grammar)
-                step.failures |= {first + row: why for row, why in failures.items()}
-                tree.dispose()
+            if sequence.sampler.masks and (is_tree or step.chunks[batch_index].size == sequence.pending):
+                self.mask(step, batch_index, step.verified(batch_index) if is_tree else Tree(sequence), logits)
         if any(map(is_short, samplers)):
             forbid_ending(logits, samplers, self.inputs)
         tokens = self.graphed.draw_and_keep(step.shape.batch_size, logits)
         if wanted := [sampler.request.logprobs for sampler in samplers if sampler.request.logprobs is not None]:
             step.scores = Scores(own, tokens, max(wanted))
+
+    def mask(self, step: InFlightStep, batch_index: int, tree: Tree, logits: Tensor) -> None:
+        sampler, first = tree.sequence.sampler, step.rows(batch_index).stop - len(tree.nodes)
+        if sampler.grammar:
+            failures = constrain(logits, step.logits_index(first), tree, sampler.grammar)
+            step.failures |= {first + row: why for row, why in failures.items()}
+        if sampler.bad_words:
+            ban(logits, step.logits_index(first), tree, sampler.bad_words)
+        tree.dispose()
 
     def draft_ahead(self, step: InFlightStep) -> Drafts | None:
         """Queue the passes whose guesses the next step will pick from."""
