@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from draftwood import LLM, UserError
@@ -33,3 +35,10 @@ def test_a_function_that_guesses_nonsense_is_dropped_and_changes_nothing(tiny_ll
 def test_wrong_drafters_are_refused(tiny_llama, drafters):
     with pytest.raises(UserError, match="drafter"):
         LLM(tiny_llama, drafters=drafters, **SETTINGS)
+
+
+def test_the_manuals_example_drafts():
+    manual = (Path(__file__).parents[2] / "docs/extending.md").read_text()
+    exec(manual.split("```python\n")[1].split("```")[0], names := {})
+    assert names["result"].token_ids == names["sentence"]
+    assert "canned" in names["result"].sources
