@@ -1,8 +1,17 @@
-"""Tiny random checkpoints, written by transformers."""
+"""Tiny random checkpoints, written by transformers, and their logits on both sides."""
+
+import json
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.models.hub import find
+from draftwood.spec.models.model import Model
+from draftwood.spec.scheduling.page_pool import pages_for
+from draftwood.verify_kernels.backends import load_kernels
+from draftwood.verify_kernels.batch import Batch, Rows
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -46,3 +55,20 @@ def tiny_model(folder, family="llama", seed=0, dtype=torch.float32, **config):
     model.to(dtype).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def our_logits(source, tokens, backend="cpu", dtype=torch.float32, quantize="none"):
+    checkpoint = source if isinstance(source, Checkpoint) else Checkpoint.open(source)
+    model = Model(checkpoint, load_kernels(backend, "cpu", dtype, 1), len(tokens), quantize)
+    model.allocate(pages := pages_for(len(tokens)))
+    batch = Batch.of([Rows.chain(range(pages), 0, len(tokens))], model.kernels.device)
+    return model.lm_head(model(tokens, batch)[0])
+
+
+@torch.no_grad()
+def their_logits(name, tokens):
+    return AutoModelForCausalLM.from_pretrained(find(name), dtype=torch.float32)(tokens[None]).logits[0]

@@ -34,11 +34,9 @@ class Checkpoint:
     @classmethod
     def from_config(cls, config: EngineConfig) -> "Checkpoint":
         checkpoint = cls.open(model_source(config), config.base_model)
-        return (
-            replace(checkpoint, tokenizer_folder=find(config.tokenizer, weights=False))
-            if config.tokenizer
-            else checkpoint
-        )
+        if config.tokenizer:
+            checkpoint.tokenizer_folder = find(config.tokenizer, weights=False)
+        return checkpoint
 
     @classmethod
     def open(cls, name_or_folder: str | Path, base_model: str | None = None) -> "Checkpoint":

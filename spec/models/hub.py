@@ -56,7 +56,7 @@ def commit_of_config(name: str) -> str | None:
 
 @cache
 def snapshot(name: str, commit: str | None, patterns: tuple[str, ...], quiet: bool = True) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import is_offline_mode, snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
     repo, _, revision = name.partition("@")
@@ -68,6 +68,7 @@ def snapshot(name: str, commit: str | None, patterns: tuple[str, ...], quiet: bo
                     revision=commit or revision or None,
                     allow_patterns=list(patterns),
                     ignore_patterns=list(SKIPPED),
+                    local_files_only=is_offline_mode(),
                 )
             )
     except Exception as error:  # each HTTP library has its own family of errors

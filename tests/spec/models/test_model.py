@@ -1,20 +1,10 @@
-import json
-from pathlib import Path
-
 import pytest
 import torch
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
-from draftwood.spec.models.model import Model
-from draftwood.spec.scheduling.page_pool import pages_for
-from draftwood.spec.scheduling.request import Request
-from draftwood.verify_kernels.backends import load_kernels
-from draftwood.verify_kernels.batch import Batch, Rows
-from tests.engines import answer, make_engine
-from tests.models import SMALL, tiny_model
+from tests.models import SMALL, our_logits, their_logits, tiny_model
 
 
 def rope(kind, **settings):
@@ -39,18 +29,6 @@ FAMILIES = {
     "qwen3 biases": ("qwen3", {"attention_bias": True}),
     "qwen3 yarn": ("qwen3", {"head_dim": 48, "tie_word_embeddings": True} | rope("yarn", **ORIGINAL)),
 }
-
-
-def our_logits(folder, tokens, backend="cpu", dtype=torch.float32, quantize="none"):
-    model = Model(Checkpoint.open(folder), load_kernels(backend, "cpu", dtype, 1), len(tokens), quantize)
-    model.allocate(pages := pages_for(len(tokens)))
-    batch = Batch.of([Rows.chain(range(pages), 0, len(tokens))], model.kernels.device)
-    return model.lm_head(model(tokens, batch)[0])
-
-
-@torch.no_grad()
-def their_logits(folder, tokens):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(tokens[None]).logits[0]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -85,61 +63,3 @@ def test_a_sharded_half_precision_checkpoint_loads(tmp_path):
     assert Checkpoint.open(tmp_path / "shards").architecture.dtype == torch.float16
     ours = our_logits(tmp_path / "shards", tokens, dtype=torch.float16)
     assert_close(ours, their_logits(tmp_path / "shards", tokens), atol=0.05, rtol=0.05)
-
-
-def test_a_peft_adapter_is_merged_into_its_base(tmp_path, tiny_llama):
-    from peft import LoraConfig, get_peft_model
-
-    config = LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-    adapted, tokens = (
-        get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_llama), config),
-        torch.randint(259, (20,)),
-    )
-    adapted.save_pretrained(tmp_path)
-    assert_close(our_logits(tmp_path, tokens), adapted(tokens[None]).logits[0].detach(), atol=1e-3, rtol=1e-3)
-
-
-def edit(file, **changes):
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
-
-
-def test_the_generation_config_gives_eos_tokens_and_sampling_defaults(tmp_path):
-    folder = tiny_model(tmp_path)
-    request = Request(id="a", prompt=[5, 6, 7], max_tokens=6)
-    tokens = answer(make_engine(folder), request).tokens
-    edit(tmp_path / "generation_config.json", eos_token_id=[2, tokens[2]], do_sample=True, temperature=0.6, top_k=20)
-    engine = make_engine(folder)
-    assert engine.info.sampling_defaults == {"temperature": 0.6, "top_k": 20}
-    assert answer(engine, request).tokens == tokens[: tokens.index(tokens[2]) + 1]
-
-
-@pytest.mark.parametrize(
-    ("changes", "named"),
-    [
-        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "AWQ"),
-        ({"model_type": "gemma2"}, "gemma2"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "gelu"}, "gelu"),
-        (rope("longrope", short_factor=[1.0] * 8, long_factor=[2.0] * 8, **ORIGINAL), "longrope"),
-        ({"intermediate_size": 100}, "gate_proj"),
-        ({"num_hidden_layers": 5}, "model.layers.4"),
-        ({"hidden_size": "wide"}, "config.json"),
-    ],
-)
-def test_an_unsupported_checkpoint_is_refused_by_name(tmp_path, changes, named):
-    folder = tiny_model(tmp_path)
-    edit(tmp_path / "config.json", **changes)
-    with pytest.raises(UserError, match=named) as refusal:
-        make_engine(folder)
-    assert "\n" not in str(refusal.value)
-
-
-def test_missing_and_damaged_files_are_named(tmp_path):
-    with pytest.raises(UserError, match="no folder"):
-        Checkpoint.open(tmp_path / "absent")
-    with pytest.raises(UserError, match=r"no config\.json"):
-        Checkpoint.open(tmp_path)
-    weights = Path(tiny_model(tmp_path)) / "model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:5000])
-    with pytest.raises(UserError, match=r"cannot read model\.safetensors"):
-        Checkpoint.open(tmp_path)
