@@ -37,11 +37,8 @@ class DeviceEagle3Drafter(OnDevice):
     name = "head"
 
     def __init__(self, drafter: Eagle3Drafter, target: Model) -> None:
-        self.model, self.aux_layers, self.feature_size = (
-            drafter.model,
-            drafter.aux_layers,
-            drafter.model.config.hidden_size,
-        )
+        self.model, self.aux_layers = drafter.model, drafter.aux_layers
+        self.feature_size = self.model.config.hidden_size
         self.vocabulary = self.model.vocabulary
         self.known: set[Sequence] = set()  # whose earlier tokens the vocabulary has seen, cached ones too
         super().__init__(target, self.vocabulary.tokens)
@@ -94,8 +91,6 @@ class DeviceModelDrafter(OnDevice):
 
 
 def on_device(drafter: Eagle3Drafter | ModelDrafter, target: Model) -> DeviceEagle3Drafter | DeviceModelDrafter:
-    return (
-        DeviceEagle3Drafter(drafter, target)
-        if isinstance(drafter, Eagle3Drafter)
-        else DeviceModelDrafter(drafter, target)
-    )
+    if isinstance(drafter, Eagle3Drafter):
+        return DeviceEagle3Drafter(drafter, target)
+    return DeviceModelDrafter(drafter, target)

@@ -26,8 +26,11 @@ def count_pages(engine):
     assert all(page in pool.key_of for page, holders in held.items() if holders > 1)
 
 
-def drive(engine, requests, arrive=lambda: True):
-    """Each request's whole output by id, and every step's stats. `arrive` says whether the next request is here yet."""
+def drive(engine, requests, arrive=lambda: True, drops=()):
+    """Each request's whole output by id, and every step's stats.
+
+    `arrive` says whether the next request is here yet. `drops` names the drafters that are meant to fail.
+    """
     waiting, outputs, stats = list(requests), {request.id: Output(request.id) for request in requests}, []
     while waiting or not engine.idle:
         while waiting and arrive():
@@ -39,9 +42,10 @@ def drive(engine, requests, arrive=lambda: True):
             assert outputs[output.request_id].finish is None
             outputs[output.request_id].extend(output)
         assert len(stats) < 20_000, "the engine makes no progress"
+    assert sorted(name for step in stats for name in step.dropped) == sorted(drops)
     assert engine.pool.free == engine.pool.size
     return outputs, stats
 
 
-def answer(engine, request):
-    return drive(engine, [request])[0][request.id]
+def answer(engine, request, drops=()):
+    return drive(engine, [request], drops=drops)[0][request.id]

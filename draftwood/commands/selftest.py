@@ -35,8 +35,10 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from draftwood.evals.selftest.roofline import roofline
-    from draftwood.verify_kernels.backends import load_kernels
+    from draftwood.verify_kernels.backends import gpu_fault, load_kernels
 
+    if args.device == "auto" and args.backend != "cpu" and (fault := gpu_fault()):
+        raise UnsupportedError(f"{fault} (--device cpu tests the CPU)")
     kernels = load_kernels(args.backend, args.device, getattr(torch, args.dtype), args.threads)
     on_gpu, console = kernels.device.type == "cuda", Console()
     if args.benchmark and not (on_gpu and kernels.name == "triton"):
@@ -80,8 +82,8 @@ def compile_for(targets: list[str], dtype: str) -> int:
     from draftwood.evals.selftest.variants import build_variants
     from draftwood.verify_kernels.triton.offline import OfflineDevice
 
-    cards, failed = {name: OfflineDevice.named(name.strip()) for name in targets}, False
-    for name, gpu in cards.items():
+    gpus, failed = {name: OfflineDevice.named(name.strip()) for name in targets}, False
+    for name, gpu in gpus.items():
         build_variants(gpu, getattr(torch, dtype))
         kernels = sorted({built.name.lstrip("_") for built in gpu.built})
         most = max(built.metadata.shared for built in gpu.built)

@@ -34,6 +34,10 @@ class Follower:
     def join(self) -> None:
         join_group(self.folder, self.shard.rank, self.shard.ranks, self.kernels.device)
 
+    def leave(self) -> None:
+        dist.destroy_process_group()
+        os._exit(0)
+
     def allocate(self, pages: int, kv_dtype: str) -> None:
         self.model.allocate(pages, kv_dtype)
 

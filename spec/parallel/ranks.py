@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
@@ -23,6 +24,7 @@ from draftwood.spec.errors import UserError
 log = logging.getLogger(__name__)
 
 SILENCE_S = 120  # a rank that lives but does not answer is given up after this
+LEAVING_S = 10  # a rank that was asked to leave is killed after this
 
 
 def join_group(folder: str, rank: int, ranks: int, device: torch.device) -> None:
@@ -78,11 +80,26 @@ class Ranks:
             os._exit(1)  # the main thread may be stuck in a collective
 
     def close(self) -> None:
+        """NCCL ends a group collectively, so the ranks are asked to leave it before they are killed."""
         self.closed = True
-        for process, channel in zip(self.processes, self.channels, strict=True):
-            with process:
-                process.kill()
-            channel.link.close()
         if dist.is_initialized():
+            deadline = threading.Timer(LEAVING_S, self.kill)
+            with suppress(RuntimeError):  # Python starts no thread once it is exiting
+                deadline.start()
+            for channel in self.channels:
+                with suppress(OSError):
+                    channel.send(("leave", ()))
             dist.destroy_process_group()
+            for process in self.processes:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(LEAVING_S)
+            deadline.cancel()
+        self.kill()
+        for process, channel in zip(self.processes, self.channels, strict=True):
+            process.communicate()
+            channel.link.close()
         self.folder.cleanup()
+
+    def kill(self) -> None:
+        for process in self.processes:
+            process.kill()

@@ -8,12 +8,14 @@ import torch
 import triton.testing
 
 
-def capture(work: Callable[[], object], pool: Any = None) -> Callable[[], None]:
-    """Runs nothing. The work must have run before, since compiling and the libraries' set-up cannot be captured."""
+def capture(
+    work: Callable[[], object], pool: Any = None, stream: torch.cuda.Stream | None = None
+) -> Callable[[], None]:
+    """Runs nothing. The work must have run before, since compiling and set-up cannot be captured."""
     graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
     gc.disable()  # collecting another graph, or pinned memory, would spoil this capture
     try:
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             work()
     finally:
         if collecting:

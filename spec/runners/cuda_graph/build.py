@@ -1,7 +1,9 @@
-"""Putting the padded path together: size its buffers, capture every graph, and time the buckets."""
+"""Putting the CUDA-graph runner together: size its buffers, capture every graph, and time the buckets."""
 
 import logging
 from collections.abc import Sequence
+
+import torch
 
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.models.model import Model
@@ -35,12 +37,16 @@ def graph_runner(config: EngineConfig, model: Model, drafters: Sequence[Observer
         graphed.accept(shape)
         Event(device).wait()
 
-    if device.type == "cuda":
+    if captures(device):
         logging.getLogger("draftwood.progress").info("compiling kernels and capturing CUDA graphs")
         capture_all(graphed, aux_layers, max_len)
     knots = [1, 16, *(size for size in (*GRAPHED_ROWS, 1024) if size not in (1, 16) and size <= rows)]
     costs = StepCosts.measure(run, max(max_len, 16), knots)
     return GraphRunner(graphed, BucketController(drafter_set, costs, config.tree_rows, config.tree_width))
+
+
+def captures(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def chain(graphed: GraphedModel, keys: int, rows: int, max_len: int) -> Rows:

@@ -16,6 +16,8 @@ class Graphs:
         self.replays: dict[tuple[object, ...], Callable[[], None]] = {}
         # Nothing that a graph allocates outlives its replay, so all can share their memory.
         self.pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        # Freeing a graph frees the cuBLAS workspace of the stream that captured it, so engines must not share one.
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def run(self, work: Callable[..., None], *shape: object) -> None:
         if replay := self.replays.get((work, *shape)):
@@ -25,7 +27,7 @@ class Graphs:
 
     def run_and_capture(self, work: Callable[[], None]) -> Callable[[], None]:
         work()
-        return work if self.pool is None else capture(work, self.pool)
+        return work if self.pool is None else capture(work, self.pool, self.stream)
 
 
 class Event:

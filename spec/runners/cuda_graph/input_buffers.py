@@ -59,11 +59,8 @@ class InputBuffers(PackedBuffer):
         floats: dict[str, tuple[int, ...]] = {
             "node_path_probs": node,
             "row_cost": sequence,  # the path probability that pays for one more row's attention
-            "calibration_table": (
-                batch_size,
-                2,
-                CALIBRATION_KNOTS,
-            ),  # the chance at each confidence, under the root and under other nodes
+            # The acceptance rate at each confidence, under the root and under other nodes.
+            "calibration_table": (batch_size, 2, CALIBRATION_KNOTS),
         }
         super().__init__(device, ints, floats)
         self.spare_row, self.most_keys = rows, max_len + 2 * MAX_TREE_ROWS
@@ -110,7 +107,5 @@ class InputBuffers(PackedBuffer):
             parents.append(names[node.parent.row if node.parent else 0])
             names.append(child_hash(parents[-1], node.token))
         self.host.node_hashes[at], self.host.node_parents[at] = names, parents
-        self.host.node_tokens[at], self.host.node_path_probs[at] = (
-            [n.token for n in nodes],
-            [n.path_prob for n in nodes],
-        )
+        self.host.node_tokens[at] = [node.token for node in nodes]
+        self.host.node_path_probs[at] = [node.path_prob for node in nodes]

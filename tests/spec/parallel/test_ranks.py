@@ -22,7 +22,7 @@ def engine(uneven, head, request):
     engine = make_engine(uneven, tensor_parallel_size=request.param, draft=head, tree_rows=12)
     yield engine
     engine.model.close()
-    assert all(process.poll() is not None for process in engine.model.ranks.processes)
+    assert {process.poll() for process in engine.model.ranks.processes} == {0}, "none was killed"
 
 
 def requests(salt):
@@ -62,7 +62,7 @@ def test_speculation_and_batching_change_no_bit_across_ranks(engine, monkeypatch
         assert (output.tokens, output.logprobs) == (with_head[name].tokens, with_head[name].logprobs)
 
 
-def test_a_parcel_holds_every_ranks_pages(engine):
+def test_a_kv_payload_holds_every_ranks_pages(engine):
     connector, prompt = KVConnector(engine), list(range(40))
     connector.add(Export(id="out", prompt=prompt))
     (exported,) = connector.step().outputs

@@ -34,6 +34,21 @@ def test_float16_layers_match_the_reference(half, role, rows):
     assert linear_error(half, rows, role, outputs=530) < 2e-3
 
 
+@pytest.mark.parametrize("rows", [1, 300])
+def test_logits_keep_float32_precision_on_every_path(half, rows):
+    weight, x = torch.zeros(16, 64), torch.ones(rows, 64, device=DEVICE)
+    weight[:, 0], weight[:, 1] = 2048, 0.5  # their sum has no float16 form
+    assert half.linear(weight, fp32_output=True)(x).unique().tolist() == [2048.5]
+
+
+def test_a_path_of_moves_that_fills_its_row_ends_there(half):
+    cache = half.kv_cache(1, 1, 1, 16)
+    cache.data.copy_(torch.arange(16)[:, None])
+    moves = torch.tensor([[[4, 5], [6, 7]], [[0, 1], [2, 3]]], device=DEVICE)
+    cache.move_paths(*moves[:, :1])
+    assert cache.data[0, 0, :4, 0].tolist() == [4, 5, 2, 3]
+
+
 @pytest.mark.parametrize(("scheme", "tolerance"), [("int8", 0.01), ("fp8", 0.035), ("int4", 0.13)])
 @pytest.mark.parametrize(("rows", "role"), [(3, "qkv"), (70, "down"), (257, "logits")])
 def test_quantised_layers_lose_no_more_than_their_rounding(half, scheme, tolerance, rows, role):

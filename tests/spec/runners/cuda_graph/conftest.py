@@ -1,4 +1,4 @@
-"""Engines on the padded path. With a GPU they capture real graphs; without one, tapes stand in for those."""
+"""Engines with the CUDA-graph runner. With a GPU they capture real graphs; without one, tapes stand in for those."""
 
 from dataclasses import replace
 
@@ -8,6 +8,7 @@ import torch
 from draftwood.drafts.eagle3.checkpoint import save_head
 from draftwood.evals.gpu.random_model import random_head
 from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.runners.cuda_graph import build
 from draftwood.spec.speculation.costs import StepCosts
 from draftwood.verify_kernels.reference import ReferenceAttention, ReferenceKernels
 from draftwood.verify_kernels.triton.backend import TritonKernels
@@ -70,7 +71,8 @@ def reference(folder):
 def padded(folder, monkeypatch):
     """Makes engines. Unless `whole`, the model's layers are the reference's on a CPU, and the rest is Triton's."""
 
-    def make(drafters=None, whole=False, **settings):
+    def make(drafters=None, whole=False, capture=ON_GPU, **settings):
+        monkeypatch.setattr(build, "captures", lambda device: capture)
         if not ON_GPU:
             tape.install(monkeypatch)
             monkeypatch.setattr(StepCosts, "measure", lambda *_: StepCosts({1: 5.0, 16: 5.1, 64: 7.0}))

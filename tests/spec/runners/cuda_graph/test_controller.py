@@ -21,7 +21,7 @@ def new_controller():
 
 
 def new_trees(count):
-    sequence = SimpleNamespace(tokens=[1] * 100, sampler=SimpleNamespace(draw=SimpleNamespace(temperature=0)))
+    sequence = SimpleNamespace(tokens=[1] * 100, sampler=SimpleNamespace(metadata=SimpleNamespace(temperature=0)))
     return [Tree(sequence, 64, 63) for _ in range(count)]
 
 
@@ -70,7 +70,7 @@ def test_buckets_that_turn_out_dear_are_given_up():
     assert settle(controller, 8, 0.75)[-1][1] < before / 2
 
 
-def test_the_devices_table_of_trust_follows_what_the_target_draws():
+def test_the_devices_calibration_table_follows_what_the_target_draws():
     controller, (tree,) = new_controller(), new_trees(1)
     guesses = SimpleNamespace(
         tokens=np.array([[7]]),

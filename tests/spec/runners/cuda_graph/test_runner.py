@@ -1,4 +1,4 @@
-"""The padded path gives the reference's answers, with every feature at full strength."""
+"""The CUDA-graph runner gives the reference's outputs, with every feature at full strength."""
 
 import random
 from dataclasses import replace
@@ -135,6 +135,17 @@ def test_a_step_waits_for_the_device_once_and_a_grammar_once_more(padded, refere
     assert outputs["bound"].finish == "stop"
 
 
+def test_bad_words_are_banned_along_each_path_of_a_tree(padded, reference):
+    free = Request(id="a", prompt=PROMPT, max_tokens=16, ignore_eos=True)
+    said = answer(reference, free).tokens
+    request = replace(free, sampling=SamplingParams(bad_words=(tuple(said[3:6]), (said[12],))))
+    expected = expect(reference, [request])
+    assert expected["a"].tokens != said
+    tempter = RightDrafter({"a": said})
+    tempter.name = "tempter"
+    assert_same(drive(padded([tempter, knowing(expected)], tree_rows=16), [request])[0], expected)
+
+
 def test_a_prediction_is_counted_and_the_trace_shows_the_kept_path(padded, reference):
     request = Request(id="a", prompt=PROMPT, max_tokens=9, ignore_eos=True, trace=True)
     tokens = answer(reference, request).tokens
@@ -176,5 +187,5 @@ def test_a_request_with_no_finite_logit_fails_alone(padded, reference):
 def test_a_device_drafter_that_fails_is_dropped(padded, reference, head, monkeypatch):
     request, engine = Request(id="a", prompt=PROMPT * 4, max_tokens=4), padded(draft=head, lookup=False)
     monkeypatch.setattr(engine.runner.tree_builder.drafter, "follow", lambda step: 1 / 0)
-    assert answer(engine, request).tokens == answer(reference, request).tokens
+    assert answer(engine, request, drops=["head"]).tokens == answer(reference, request).tokens
     assert not engine.drafter_set.drafters
