@@ -9,6 +9,7 @@ from draftwood.spec.errors import UserError
 
 KEY_VARIABLE = "DRAFTWOOD_API_KEY"
 ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+")
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 Capture = Callable[[list[int], list[int]], None]  # takes a prompt and its completion, and never blocks
 
@@ -45,6 +46,8 @@ class ServerConfig:
         for name, values in (("host", [self.host]), ("served_model_name", self.served_model_name)):
             if not all(values):
                 raise UserError(f"{name} is empty")
+            if CONTROL.search("".join(values)):
+                raise UserError(f"{name} holds a control character")
 
     @property
     def places(self) -> int:

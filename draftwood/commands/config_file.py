@@ -14,12 +14,14 @@ import yaml
 
 from draftwood.server.settings import KEY_VARIABLE
 from draftwood.spec.errors import UserError
+from draftwood.spec.text_files import read_text
 
 VERSION = 1
 TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 JSON_SETTINGS = ("_config", "_kwargs", "_overrides", "_scaling", "_per_prompt")  # vLLM's, whose values are objects
 # As shells, Compose, Helm, Windows and LiteLLM spell one. Taken as text, it would be a key that anyone can guess.
 VARIABLE = re.compile(r"\$\{.*\}|\$\(.*\)|^\{\{.*\}\}$|^\$(env:)?[A-Z_][A-Z0-9_]*$|^%\w+%$|^os\.environ/")
+PASTED = {r"^```": "a Markdown fence", r"\xa0": "a no-break space", r"[\u201c\u201d\u2018\u2019]": "curly quotes"}
 
 
 class TextLoader(yaml.BaseLoader):
@@ -58,7 +60,9 @@ def fill_from_file(
     parser = argparse.ArgumentParser(exit_on_error=False, allow_abbrev=False)
     add_arguments(parser)
     defaults, set_by = vars(parser.parse_args([])), dict[str, str]()
-    for name, value in read_settings(path).items():
+    if not (settings := read_settings(path)):
+        args.notes = [*args.notes, f"{path} sets nothing"]
+    for name, value in settings.items():
         try:
             parsed = parse_setting(parser, name, value)
         except argparse.ArgumentError as error:
@@ -124,18 +128,14 @@ def as_text(name: str, value: object) -> str:
 def read_settings(path: Path) -> dict[str, Any]:
     if (reader := READERS.get(path.suffix.lower())) is None:
         raise UserError(f"{path}: a config file's name must end in {', '.join(READERS)}")
+    text = read_text(path)
     try:
-        raw = path.expanduser().read_bytes()
-        settings = reader(raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n"))
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
+        settings = reader(text)
     except yaml.MarkedYAMLError as error:  # its full text quotes the line, which may hold the key
         line = f" (at line {error.problem_mark.line + 1})" if error.problem_mark else ""
-        raise UserError(f"{path}: {error.problem}{line}") from None
-    except UnicodeError:
-        raise UserError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+        raise unreadable(path, text, f"{error.problem}{line}") from None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise UserError(f"{path}: {' '.join(str(error).split())}") from None
+        raise unreadable(path, text, " ".join(str(error).split())) from None
     if settings is None:
         return {}
     if not isinstance(settings, dict):
@@ -144,3 +144,8 @@ def read_settings(path: Path) -> dict[str, Any]:
     if str(version) != str(VERSION):
         raise UserError(f"{path} has config version {version}, and this draftwood reads version {VERSION}")
     return settings
+
+
+def unreadable(path: Path, text: str, problem: str) -> UserError:
+    pasted = "".join(f"; it holds {what}" for pattern, what in PASTED.items() if re.search(pattern, text, re.MULTILINE))
+    return UserError(f"{path} is not valid {path.suffix[1:].upper()}: {problem}{pasted}")

@@ -65,6 +65,10 @@ def test_a_config_file_sets_flags_and_the_command_line_wins(tmp_path, name, enco
         ("a.toml", "port = true", "port: expected text or a number"),
         ("a.toml", 'quantize = "int8"\nquantization = "fp8"', "quantize and quantization both set quantize"),
         ("a.yaml", "enable-prefix-caching: false", "cache_salt"),
+        ("a.toml", "```toml\nport = 1\n```", "a Markdown fence"),
+        ("a.toml", "port =\xa01", "a no-break space"),
+        ("a.json", "{\u201cport\u201d: 1}", "curly quotes"),
+        ("a.json", '{"served_model_name": "smol\\u0000"}', "served_model_name holds a control character"),
         ("a.json", "[]", "expected settings by name"),
         ("a.ini", "", "must end in .toml"),
     ],
@@ -87,6 +91,13 @@ def test_a_bad_config_file_gives_one_line(tmp_path, capsys, name, text, complain
 def test_a_config_file_sets_switches(tmp_path, name, text, eager):
     (tmp_path / name).write_text(text)
     assert parse(tmp_path / name).eager is eager
+
+
+def test_a_config_file_may_be_in_a_windows_code_page_and_an_empty_one_is_noted(tmp_path):
+    (tmp_path / "a.yaml").write_text("served-model-name: modèle français", "cp1252")
+    assert parse(tmp_path / "a.yaml").served_model_name == ["modèle français"]
+    (tmp_path / "a.yaml").write_text("")
+    assert parse(tmp_path / "a.yaml").notes == [f"{tmp_path / 'a.yaml'} sets nothing"]
 
 
 def test_the_version_is_the_packages(capsys):

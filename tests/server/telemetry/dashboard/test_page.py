@@ -124,6 +124,18 @@ def test_the_root_and_the_docs_ask_for_the_key_and_link_to_each_other(locked, se
     expect(locked.locator("#docs")).to_contain_text("POST /v1/chat/completions")
 
 
+def test_with_the_draft_off_the_speed_up_is_exactly_one(browser, tmp_path):
+    with serve(tiny_model(tmp_path, max_position_embeddings=1024), "--draft", "off") as server:
+        server.complete([[3 + number] * 1000 for number in range(4)], max_tokens=2, ignore_eos=True)
+        assert server.metric("draftwood:estimated_speedup") == pytest.approx(1)
+        page = browser.new_page()
+        page.goto(server.url)
+        expect(page.locator("#headlines .card", has_text="speed-up").locator("strong")).to_have_text(
+            "1\N{MULTIPLICATION SIGN}"
+        )
+        page.close()
+
+
 def test_the_page_shows_each_state_of_an_engine_that_is_killed_stopped_and_drained(browser, tmp_path):
     """Each state is held, by stopping a process, until the page has shown it."""
 
