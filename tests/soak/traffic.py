@@ -48,10 +48,13 @@ class Traffic:
         self.answers = {}  # by question: (text, finish reason, tokens), as first given
         self.finished = []  # (time, tokens) of each right answer
         self.outcomes, self.faults = Counter(), Counter()
+        self.longest_pause_s = 0.0  # between two parts of a stream
 
-    async def ask(self, question: int | None = None) -> None:
+    async def ask(self, question: int | None = None, stream: bool = False) -> None:
         question = self.rng.randrange(len(QUESTIONS)) if question is None else question
-        stream = {"stream": True, "stream_options": {"include_usage": True}} if self.rng.random() < 0.7 else {}
+        stream = (
+            {"stream": True, "stream_options": {"include_usage": True}} if stream or self.rng.random() < 0.7 else {}
+        )
         # With a salt of its own, no request is made cheap by an earlier one's prefix.
         body = QUESTIONS[question] | stream | {"model": self.model, "cache_salt": uuid.uuid4().hex}
         try:
@@ -60,7 +63,7 @@ class Traffic:
                     self.outcomes[f"refused with {response.status}"] += 1
                     return
                 response.raise_for_status()
-                answer = _streamed(await response.text()) if stream else _whole(await response.json())
+                answer = _streamed(await self._read(response)) if stream else _whole(await response.json())
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             self.faults[f"a request failed: {type(error).__name__} {str(error)[:100]}"] += 1
             return
@@ -85,6 +88,14 @@ class Traffic:
                 tally[f"bad body got {response.status}"] += 1
         except (aiohttp.ClientError, TimeoutError) as error:
             self.faults[f"a bad body got no reply: {type(error).__name__}"] += 1
+
+    async def _read(self, response: aiohttp.ClientResponse) -> str:
+        parts, last = [], None
+        async for part in response.content.iter_any():
+            now = time.monotonic()
+            self.longest_pause_s, last = max(self.longest_pause_s, now - (last or now)), now
+            parts.append(part)
+        return b"".join(parts).decode()
 
     def goodput(self, start: float, end: float) -> float:
         """Tokens a second, of right answers that ended in that time."""
