@@ -25,8 +25,10 @@ class Call:
         self._start_s, self._admitted_s = start_s, time.monotonic()
         self._first_s: float | None = None
         self._last_s = self._queued_s = 0.0
+        self._followers: dict[Choice | None, list[Choice]] = {}
         for choice in choices:
-            backend.submit(choice.request, partial(self._receive, choice))
+            self._followers.setdefault(choice.leader, []).append(choice)
+        self._submit_after(None)
 
     def fail(self, error: ApiError) -> None:
         """End whatever still runs. It never awaits, so it is safe while being cancelled."""
@@ -61,6 +63,11 @@ class Call:
             token_s=decode_s / later_tokens if later_tokens > 0 else None,
         )
 
+    def _submit_after(self, leader: Choice | None) -> None:
+        """Choices that waited for another to score their prompt now find it in the prefix cache."""
+        for choice in self._followers.pop(leader, ()):
+            self._backend.submit(choice.request, partial(self._receive, choice))
+
     def _receive(self, choice: Choice, news: Output | Exception) -> None:
         try:
             self._advance(choice, news)
@@ -77,6 +84,7 @@ class Call:
         if self._first_s is None:
             self._first_s, self._queued_s = self._last_s, output.queued_s
         progress = choice.read(output)
+        self._submit_after(choice)
         self._metrics.count_tokens(choice, progress)
         if progress.finish:
             self.unfinished.remove(choice)

@@ -1,10 +1,11 @@
-"""The request bodies. A field that is not here is refused, since it might have been meant to change the answer."""
+"""The request bodies. A field that is neither here nor in neutral.py is refused: it might change the answer."""
 
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from draftwood.server.protocol import limits
+from draftwood.server.tools.schema import MAX_SCHEMA_BYTES
 from draftwood.spec.scheduling.request import MAX_LOGPROBS
 
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -15,7 +16,10 @@ Fraction = Annotated[float, Meta(ge=0, le=1)]
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
 TokenKey = Annotated[str, Meta(pattern="^[0-9]{1,9}$")]
 Biases = Annotated[dict[TokenKey, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=limits.MAX_BIASES)]
+BadWord = Annotated[str, Meta(max_length=limits.MAX_BAD_WORD_CHARS)]
 Object = dict[str, Any]
+GrammarText = Annotated[str, Meta(min_length=1, max_length=MAX_SCHEMA_BYTES)]
+Choices = Annotated[list[str], Meta(min_length=1)]
 
 
 class TextPart(Struct):
@@ -27,7 +31,7 @@ class TextPart(Struct):
 class Message(Struct):
     """Clients send our own replies back with fields of their own, so unknown ones are dropped here."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[TextPart] | None = None
     name: str | None = None
     refusal: str | None = None
@@ -35,7 +39,7 @@ class Message(Struct):
     reasoning_content: str | None = None
     tool_calls: list[Object] | None = None
     tool_call_id: str | None = None
-    function_call: None = None
+    function_call: Object | None = None
     audio: None = None
 
 
@@ -51,6 +55,19 @@ class StreamOptions(Struct, forbid_unknown_fields=True):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
     include_obfuscation: bool | None = None  # padding, which changes no text
+
+
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    json: Object | GrammarText | None = None
+    regex: GrammarText | None = None
+    choice: Choices | None = None
+    grammar: GrammarText | None = None
+    json_object: bool | None = None
+    whitespace_pattern: Stop | None = None
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None  # only false
+    disable_fallback: bool | None = None  # there is one back end, and so no fallback
+    structural_tag: None = None
 
 
 class Body(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -76,7 +93,16 @@ class Generation(Body, kw_only=True):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    bad_words: Annotated[list[BadWord], Meta(max_length=limits.MAX_BAD_WORDS)] = []
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
     response_format: Object | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Object | GrammarText | None = None
+    guided_regex: GrammarText | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: GrammarText | None = None
+    guided_whitespace_pattern: Stop | None = None
     prediction: Prediction | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     priority: Annotated[int, Meta(ge=-1000, le=1000)] = 0
@@ -89,15 +115,6 @@ class OpenAIBody(Generation, kw_only=True):
     max_completion_tokens: Positive | None = None
     stream_options: StreamOptions | None = None
     prompt_logprobs: Alternatives | None = None
-    # These cannot change the answer.
-    user: Any = None
-    metadata: Any = None
-    store: Any = None
-    service_tier: Any = None
-    safety_identifier: Any = None
-    prompt_cache_key: Any = None
-    prompt_cache_retention: Any = None
-    prompt_cache_options: Any = None
 
 
 class ChatBody(OpenAIBody, kw_only=True):
@@ -107,12 +124,14 @@ class ChatBody(OpenAIBody, kw_only=True):
     tools: list[Object] | None = None
     tool_choice: str | Object | None = None
     parallel_tool_calls: bool | None = None
+    functions: list[Object] | None = None
+    function_call: str | Object | None = None
+    documents: list[Object] | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: Object | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     modalities: tuple[Literal["text"], ...] = ("text",)
-    verbosity: Literal["medium"] = "medium"
 
 
 class CompletionBody(OpenAIBody, kw_only=True):

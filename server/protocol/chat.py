@@ -3,14 +3,17 @@
 from draftwood.server.protocol.base import Json, OpenAIFormat
 from draftwood.server.protocol.bodies import ChatBody
 from draftwood.server.protocol.choice import Choice, Progress
+from draftwood.server.protocol.constraints import read_constraint
 from draftwood.server.protocol.input_processor import InputProcessor
 from draftwood.server.protocol.logprobs import chat_logprobs, prompt_logprobs
+from draftwood.server.protocol.rendering import as_tools, render_chat
 from draftwood.server.tools import Delta
 from draftwood.spec.errors import RequestError
 
 
 class ChatFormat(OpenAIFormat[ChatBody]):
     id_prefix, whole_object, frame_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    reasons_before_json = True
 
     def translate(self, processor: InputProcessor) -> list[Choice]:
         body = self.body
@@ -18,20 +21,25 @@ class ChatFormat(OpenAIFormat[ChatBody]):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         if body.max_tokens == 0:
             raise RequestError("max_tokens must be at least 1", "max_tokens")
-        text = processor.render(body)
+        chat, constraint = render_chat(body, processor.tokenizer), read_constraint(body)
+        prompt = processor.encode(chat, body)
+        tools, tool_choice, parallel = as_tools(body)
         reply = processor.dialect.reply(
-            text,
-            tools=body.tools,
-            tool_choice=body.tool_choice,
-            parallel_tool_calls=body.parallel_tool_calls,
-            response_format=body.response_format,
+            chat.text,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel,
+            constraint=constraint,
+            may_reason=self.reasons_before_json or constraint is None or bool(tools),
+            continued=body.continue_final_message,
         )
         self._parsers = [reply.parser() for _ in range(body.n)]
         return processor.choices(
             body,
-            [processor.encode(text, "messages")],
+            [prompt],
             n=body.n,
             chat=True,
+            thinking=reply.thinking,
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
             prompt_logprobs=body.prompt_logprobs,
@@ -48,31 +56,47 @@ class ChatFormat(OpenAIFormat[ChatBody]):
         return frames
 
     def whole_choice(self, total: Progress) -> Json:
-        message: Json = {"role": "assistant", "content": None, "refusal": None} | as_openai(self._parse(total))
+        message: Json = {"role": "assistant", "content": None, "refusal": None} | self._fields(total)
         for call in message.get("tool_calls") or ():
             del call["index"]
-        if "tool_calls" not in message:
+        if not self._parsers[total.index].called:
             message["content"] = message["content"] or ""
-        logprobs, finish = self._logprobs(total), self._finish(total)
+        logprobs, finish = self._logprobs(total), self.finish_reason(total)
         return {"index": total.index, "message": message, "logprobs": logprobs, "finish_reason": finish}
 
     def frame_choices(self, progress: Progress) -> list[Json]:
-        delta, logprobs, choices = as_openai(self._parse(progress)), self._logprobs(progress), []
+        delta, logprobs, choices = self._fields(progress), self._logprobs(progress), []
         if progress.first:  # with the first token: an earlier frame would fake the time to it
             delta = {"role": "assistant", "content": ""} | delta
         if delta or logprobs:
             choices.append({"index": progress.index, "delta": delta, "logprobs": logprobs, "finish_reason": None})
-        if finish := self._finish(progress):
+        if finish := self.finish_reason(progress):
             choices.append({"index": progress.index, "delta": {}, "logprobs": None, "finish_reason": finish})
         return choices
 
-    def _parse(self, progress: Progress) -> Delta:
+    def deltas(self, progress: Progress) -> list[Delta]:
+        """One for each token, and one for what was held back at the finish. Each progress is parsed only once."""
+        parser = self._parsers[progress.index]
+        deltas = [parser.feed(piece) for piece in progress.pieces]
+        return [*deltas, parser.finish(progress.finish == "length")] if progress.finish else deltas
+
+    def parse(self, progress: Progress) -> Delta:
+        """The sum of `deltas`, in its place."""
         parser = self._parsers[progress.index]
         delta = parser.feed(progress.text)
-        return delta + parser.finish() if progress.finish else delta
+        return delta + parser.finish(progress.finish == "length") if progress.finish else delta
 
-    def _finish(self, progress: Progress) -> str | None:
-        return "tool_calls" if progress.finish == "stop" and self._parsers[progress.index].called else progress.finish
+    def finish_reason(self, progress: Progress) -> str | None:
+        """Once `progress` has been parsed."""
+        if progress.finish == "stop" and self._parsers[progress.index].called:
+            return "function_call" if self.body.functions else "tool_calls"
+        return progress.finish
+
+    def _fields(self, progress: Progress) -> Json:
+        fields = as_openai(self.parse(progress))
+        if self.body.functions and (calls := fields.pop("tool_calls", None)):  # its grammar allows only one
+            fields["function_call"] = calls[0]["function"]
+        return fields
 
     def _logprobs(self, progress: Progress) -> Json | None:
         return chat_logprobs(self.choices[progress.index], progress) if self.body.logprobs else None

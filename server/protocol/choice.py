@@ -13,6 +13,7 @@ class Progress:
 
     index: int
     first: bool
+    start: int = 0  # how many tokens came before these
     tokens: list[int] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)  # the text that became final with each token
     sources: list[str] = field(default_factory=list)
@@ -39,6 +40,7 @@ class Choice:
     request: Request
     detokenizer: Detokenizer
     shares_prompt: bool = False  # with an earlier choice, which is billed for it
+    leader: "Choice | None" = None  # scores the prompt for both; this one starts once that has its first output
     total: Progress | None = None  # all so far
     cached_tokens: int = 0
     accepted_predictions: int = 0
@@ -50,9 +52,11 @@ class Choice:
 
     def read(self, output: Output) -> Progress:
         """A stop string can finish the choice before the engine does. The caller then aborts the request."""
-        progress = Progress(self.index, self.total is None, prompt_logprobs=output.prompt_logprobs, tree=output.tree)
+        progress = Progress(self.index, self.total is None, len(self.tokens), tree=output.tree)
         if self.total is None:
-            self.total = Progress(self.index, True, prompt_logprobs=output.prompt_logprobs)
+            scored = self.leader.total if self.leader else output
+            progress.prompt_logprobs = scored.prompt_logprobs if scored else None
+            self.total = Progress(self.index, True, prompt_logprobs=progress.prompt_logprobs)
             self.cached_tokens = output.cached_tokens
         for count, token in enumerate(output.tokens, len(self.tokens) + 1):
             progress.pieces.append(self.detokenizer.push(token, may_stop=count > self.request.min_tokens))
@@ -61,9 +65,9 @@ class Choice:
         kept = len(progress.pieces)
         progress.tokens, progress.sources = output.tokens[:kept], output.sources[:kept]
         progress.logprobs = output.logprobs[:kept]
-        progress.finish = "stop" if self.detokenizer.stopped else output.finish
-        if progress.finish and (tail := self.detokenizer.flush()):
+        if output.finish and (tail := self.detokenizer.flush()):
             progress.pieces[-1:] = ["".join(progress.pieces[-1:]) + tail]
+        progress.finish = "stop" if self.detokenizer.stopped else output.finish
         accepted = min(output.accepted_predictions, kept)
         self.accepted_predictions += accepted
         self.rejected_predictions += output.predicted_tokens - accepted
@@ -78,6 +82,7 @@ class Usage:
     completion_tokens: int
     accepted_predictions: int
     rejected_predictions: int
+    reasoning_tokens: int = 0
 
     @classmethod
     def of(cls, choices: list[Choice]) -> "Usage":
@@ -87,6 +92,7 @@ class Usage:
             sum(len(choice.tokens) for choice in choices),
             sum(choice.accepted_predictions for choice in choices),
             sum(choice.rejected_predictions for choice in choices),
+            sum(choice.detokenizer.reasoning_tokens for choice in choices),
         )
 
     def as_openai(self) -> dict[str, object]:
@@ -98,5 +104,6 @@ class Usage:
             "completion_tokens_details": {
                 "accepted_prediction_tokens": self.accepted_predictions,
                 "rejected_prediction_tokens": self.rejected_predictions,
+                "reasoning_tokens": self.reasoning_tokens,
             },
         }

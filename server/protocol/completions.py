@@ -1,18 +1,33 @@
 """/v1/completions."""
 
-from typing import cast
+from dataclasses import dataclass, field
+from typing import NamedTuple, cast
 
 from draftwood.server.protocol.base import Json, OpenAIFormat
 from draftwood.server.protocol.bodies import CompletionBody
 from draftwood.server.protocol.choice import Choice, Progress
+from draftwood.server.protocol.constraints import read_constraint
 from draftwood.server.protocol.input_processor import InputProcessor
 from draftwood.server.protocol.limits import MAX_CHOICES
-from draftwood.server.protocol.logprobs import completion_logprobs, prompt_logprobs
-from draftwood.server.tools import response_grammar
+from draftwood.server.protocol.logprobs import Placed, completion_logprobs, prompt_logprobs, spell
+from draftwood.server.tools import plain_grammar
 from draftwood.spec.errors import RequestError
-from draftwood.spec.outputs import Logprobs
+from draftwood.spec.text.detokenizer import Detokenizer
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
+
+class Echo(NamedTuple):
+    text: str = ""
+    tokens: tuple[Placed, ...] = ()  # only if logprobs were asked for
+
+
+@dataclass
+class Written:
+    """How much of one choice's text has gone out, and the tokens that wait for theirs."""
+
+    chars: int = 0
+    waiting: list[Placed] = field(default_factory=list)
 
 
 class CompletionFormat(OpenAIFormat[CompletionBody]):
@@ -20,32 +35,36 @@ class CompletionFormat(OpenAIFormat[CompletionBody]):
 
     def translate(self, processor: InputProcessor) -> list[Choice]:
         body = self.body
-        self._prompts = split_prompts(body.prompt)
-        if len(self._prompts) * body.n > MAX_CHOICES:
+        prompts = split_prompts(body.prompt)
+        if len(prompts) * body.n > MAX_CHOICES:
             raise RequestError(f"the number of prompts times n must be at most {MAX_CHOICES}", "prompt")
         if body.best_of not in (None, body.n):
             raise RequestError("best_of is supported only when it equals n", "best_of")
-        self._written_chars = [0] * (len(self._prompts) * body.n)
         limit = body.max_completion_tokens or body.max_tokens
         wanted = [count for count in (body.prompt_logprobs, body.logprobs if body.echo else None) if count is not None]
-        return processor.choices(
+        choices = processor.choices(
             body,
-            (  # one by one, so that the first that is too long ends the work
-                processor.encode(prompt, "prompt", body.add_special_tokens) if isinstance(prompt, str) else prompt
-                for prompt in self._prompts
-            ),
+            # One by one, so that the first that is too long ends the work.
+            (processor.encode(prompt, body, body.add_special_tokens) for prompt in prompts),
             n=body.n,
             max_tokens=max(DEFAULT_MAX_TOKENS, body.min_tokens) if limit is None else limit,
             logprobs=body.logprobs,
             prompt_logprobs=max(wanted, default=None),
-            grammar=response_grammar(body.response_format),
+            grammar=plain_grammar(read_constraint(body)),
         )
+        self._written = [Written() for _ in choices]
+        self._echoes = [
+            self._echo(prompt, choice.request.prompt) if body.echo else Echo()
+            for prompt, choice in zip(prompts, choices[:: body.n], strict=True)
+        ]
+        return choices
 
     def whole_choice(self, total: Progress) -> Json:
-        body, choice = self.body, self.choices[total.index]
-        echoed = self._prompt_text(total.index) if body.echo and total.first else None
-        result = {"index": total.index, "text": (echoed or "") + total.text, "finish_reason": total.finish}
-        extras: Json = {"logprobs": None if body.logprobs is None else self._logprobs(total, echoed, body.logprobs)}
+        body, choice, echo = self.body, self.choices[total.index], self._echoes[total.index // self.body.n]
+        text = echo.text + total.text if total.first else total.text
+        self._written[total.index].chars += len(text)
+        result = {"index": total.index, "text": text, "finish_reason": total.finish}
+        extras: Json = {"logprobs": None if body.logprobs is None else self._logprobs(total, echo, body.logprobs)}
         if body.prompt_logprobs is not None and total.first:
             extras["prompt_logprobs"] = prompt_logprobs(choice, total, body.prompt_logprobs)
         return result | extras
@@ -54,28 +73,34 @@ class CompletionFormat(OpenAIFormat[CompletionBody]):
         choice = self.whole_choice(progress)
         return [choice] if choice["text"] or choice["logprobs"] or progress.first or progress.finish else []
 
-    def _prompt_text(self, index: int) -> str:
-        prompt = self._prompts[index // self.body.n]
-        return prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt, skip_special_tokens=False)
+    def _echo(self, prompt: str | list[int], tokens: list[int]) -> Echo:
+        tokenizer, add_special_tokens = self.tokenizer, self.body.add_special_tokens
+        offsets = tokenizer.offsets(prompt, add_special_tokens) if isinstance(prompt, str) else []
+        if isinstance(prompt, str) and len(offsets) == len(tokens):
+            text = prompt
+        else:  # ids, or what truncation has left
+            detokenizer = Detokenizer(tokenizer, opens_text=True)
+            text, offsets = "".join(map(detokenizer.push, tokens)) + detokenizer.flush(), detokenizer.offsets
+        if self.body.logprobs is None:
+            return Echo(text)
+        # Where the text has no space, a token's leading one is SentencePiece's mark for a first word.
+        spelled = [spell(tokenizer, token, text[at : at + 1] != " ") for token, at in zip(tokens, offsets, strict=True)]
+        return Echo(text, tuple(map(Placed, tokens, spelled, offsets, [None] * len(tokens))))
 
-    def _logprobs(self, progress: Progress, echoed: str | None, count: int) -> Json:
-        choice, tokens, offsets = self.choices[progress.index], progress.tokens, []
-        logprobs: list[Logprobs | None] = [*progress.logprobs]
-        at = self._written_chars[progress.index]
-        if echoed is not None:
-            tokens = choice.request.prompt + tokens
-            logprobs = [None, *(progress.prompt_logprobs or ()), *logprobs]
-            for token in choice.request.prompt:
-                offsets.append(min(at, len(echoed)))
-                raw = self.tokenizer.token_bytes(token)
-                if token not in self.tokenizer.special_tokens or echoed.startswith(raw.decode(), at):  # or we added it
-                    at += count_chars(raw)
-            at = len(echoed)
-        for token in progress.tokens:
-            offsets.append(at)
-            at += 0 if token in choice.detokenizer.hidden_tokens else count_chars(self.tokenizer.token_bytes(token))
-        self._written_chars[progress.index] = at
-        return completion_logprobs(self.tokenizer, tokens, logprobs, count, offsets)
+    def _logprobs(self, progress: Progress, echo: Echo, count: int) -> Json:
+        """A stop string may yet cut the text, so a token's entry goes out only once its offset is within it."""
+        written, offsets = self._written[progress.index], self.choices[progress.index].detokenizer.offsets
+        if progress.first and echo.tokens:
+            scores = [None, *(progress.prompt_logprobs or ())]
+            written.waiting += [own._replace(logprobs=found) for own, found in zip(echo.tokens, scores, strict=True)]
+        for position, (token, found) in enumerate(zip(progress.tokens, progress.logprobs, strict=True), progress.start):
+            written.waiting.append(
+                Placed(token, spell(self.tokenizer, token), len(echo.text) + offsets[position], found)
+            )
+        ready = [own for own in written.waiting if progress.finish or own.offset <= written.chars]
+        del written.waiting[: len(ready)]
+        ready = [own if own.offset <= written.chars else own._replace(offset=written.chars) for own in ready]
+        return completion_logprobs(self.tokenizer, ready, count)
 
 
 def split_prompts(prompt: str | list[int | str | list[int]]) -> list[str | list[int]]:
@@ -84,8 +109,3 @@ def split_prompts(prompt: str | list[int | str | list[int]]) -> list[str | list[
     if any(isinstance(item, int) for item in prompt):
         raise RequestError("prompt must be text, token ids, or a list of either", "prompt")
     return cast(list[str | list[int]], prompt)
-
-
-def count_chars(raw: bytes) -> int:
-    """Those that begin in these UTF-8 bytes."""
-    return sum(byte & 0xC0 != 0x80 for byte in raw)

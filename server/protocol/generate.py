@@ -1,11 +1,15 @@
 """/generate: one JSON line a token, with who proposed it."""
 
+from typing import cast
+
 from draftwood.server.protocol.base import Format, Json, encode
 from draftwood.server.protocol.bodies import GenerateBody
 from draftwood.server.protocol.choice import Choice, Progress
+from draftwood.server.protocol.constraints import read_constraint
 from draftwood.server.protocol.input_processor import InputProcessor
 from draftwood.server.protocol.logprobs import spell
-from draftwood.server.tools import response_grammar
+from draftwood.server.protocol.rendering import render_chat
+from draftwood.server.tools import plain_grammar
 from draftwood.spec.errors import RequestError
 
 
@@ -51,13 +55,15 @@ def plain_choice(body: GenerateBody, processor: InputProcessor) -> Choice:
         raise RequestError("give either prompt or messages", "prompt")
     if body.max_tokens == 0:
         raise RequestError("max_tokens must be at least 1", "max_tokens")
-    prompt = processor.encode(processor.render(body), "messages") if body.prompt is None else body.prompt
+    chat = render_chat(body, processor.tokenizer) if body.messages else None
+    prompt, constraint = processor.encode(chat or cast(str | list[int], body.prompt), body), read_constraint(body)
     [choice] = processor.choices(
         body,
-        [processor.encode(prompt, "prompt", add_special_tokens=True) if isinstance(prompt, str) else prompt],
-        chat=body.prompt is None,
+        [prompt],
+        chat=chat is not None,
+        thinking=processor.dialect.thinking_after(chat.text) if chat and not constraint else None,
         max_tokens=body.max_tokens,
-        grammar=response_grammar(body.response_format),
+        grammar=plain_grammar(constraint),
         trace=body.trace,
     )
     return choice

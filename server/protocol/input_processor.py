@@ -1,20 +1,22 @@
 """From a request's body to the engine's requests: templates, tokens, defaults and seeds. It may run on any thread."""
 
-import inspect
 import secrets
 import uuid
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
-import msgspec
-
-from draftwood.server.protocol.bodies import ChatBody, GenerateBody, Generation, Message, TextPart, TokenizeBody
+from draftwood.server.protocol.bodies import ChatBody, GenerateBody, Generation, TokenizeBody
 from draftwood.server.protocol.choice import Choice
-from draftwood.server.tools import Dialect, template_messages
+from draftwood.server.protocol.limits import MAX_TOKENIZE_CHARS
+from draftwood.server.protocol.rendering import render_chat
+from draftwood.server.tools import Dialect
 from draftwood.spec.errors import RequestError
 from draftwood.spec.scheduling.request import ModelInfo, Request, SamplingParams
+from draftwood.spec.text.chat_template import RenderedChat
 from draftwood.spec.text.detokenizer import Detokenizer
+from draftwood.spec.text.formats import Thinking
 from draftwood.spec.text.tokenizer import Tokenizer
 
 SAMPLING_FIELDS = (
@@ -27,62 +29,68 @@ SAMPLING_FIELDS = (
     "presence_penalty",
 )
 SEEDS = 2**63
+COUNTED_CHARS = 1 << 18  # a longer text is first counted in parts of this size, since tokenizing takes much memory
 
 
 class InputProcessor:
     def __init__(self, tokenizer: Tokenizer, info: ModelInfo) -> None:
         self.tokenizer, self.info = tokenizer, info
-        self.dialect = Dialect(tokenizer.hf, eos_tokens=info.eos_tokens)
+        self.dialect = Dialect(tokenizer.template, eos_tokens=info.eos_tokens)
         self._most_chars = info.max_model_len * tokenizer.longest_token_chars
-        # transformers takes these as orders to itself. One of them would let a caller run a template of their own.
-        self._reserved = {*inspect.signature(tokenizer.hf.apply_chat_template).parameters, "self", "messages"}
-        self._reserved |= {"conversations"}
-        self._reserved -= {"documents"}
 
-    def encode(self, text: str, field: str, add_special_tokens: bool = False) -> list[int]:
-        if len(text) > self._most_chars:  # spare the seconds that it would take to count them
-            message = f"This model's maximum context length is {self.info.max_model_len} tokens, and {field} has more."
-            raise RequestError(message, field, "context_length_exceeded")
-        return self.tokenizer.encode(text, add_special_tokens)
+    def encode(
+        self, prompt: str | list[int] | RenderedChat, body: Generation, add_special_tokens: bool = True
+    ) -> list[int]:
+        if isinstance(prompt, list):
+            return prompt
+        text, field = (prompt, "prompt") if isinstance(prompt, str) else (prompt.text, "messages")
+        if body.truncate_prompt_tokens is None or len(text) > MAX_TOKENIZE_CHARS:
+            self._check_length(text, field)
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt, add_special_tokens)
+        return self.tokenizer.encode_rendered(prompt)
 
-    def render(self, body: ChatBody | GenerateBody | TokenizeBody) -> str:
-        """The chat's prompt, as text."""
-        options = dict(body.chat_template_kwargs or {})
-        if reserved := sorted(self._reserved & options.keys()):
-            raise RequestError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
-        if isinstance(body, ChatBody) and body.reasoning_effort is not None:
-            options = self._effort_options(body.reasoning_effort) | options
-        if not isinstance(body, GenerateBody):
-            if body.add_generation_prompt and body.continue_final_message:
-                raise RequestError("continue_final_message excludes add_generation_prompt", "continue_final_message")
-            options |= {"tools": body.tools or None, "continue_final_message": body.continue_final_message}
-            if body.add_generation_prompt is not None:
-                options["add_generation_prompt"] = body.add_generation_prompt
-        messages = [plain_message(message, index) for index, message in enumerate(body.messages or ())]
-        return self.tokenizer.render_chat(template_messages(messages), **options)
+    def chat_tokens(self, body: ChatBody | GenerateBody | TokenizeBody) -> list[int]:
+        """A chat's prompt, whether or not it fits the context."""
+        chat = render_chat(body, self.tokenizer)
+        if len(chat.text) > MAX_TOKENIZE_CHARS:
+            raise RequestError(f"messages must come to at most {MAX_TOKENIZE_CHARS} characters", "messages")
+        return self.tokenizer.encode_rendered(chat)
 
     def choices(
-        self, body: Generation, prompts: Iterable[list[int]], *, n: int = 1, chat: bool = False, **fields: Any
+        self,
+        body: Generation,
+        prompts: Iterable[list[int]],
+        *,
+        n: int = 1,
+        chat: bool = False,
+        thinking: Thinking | None = None,
+        **fields: Any,
     ) -> list[Choice]:
         """`n` choices for each prompt in turn. `fields` are the `Request`'s that each route spells in its own way."""
         common = self._request(body, **fields)
         hidden = self._hidden_tokens(body, chat)
         stops = [body.stop] if isinstance(body.stop, str) else body.stop
         choices: list[Choice] = []
-        for prompt in prompts:
+        for whole in prompts:
+            prompt = self._truncated(whole, body, fields["max_tokens"])
             self._check(replace(common, prompt=prompt), chat)
             for copy in range(n):
                 seed = secrets.randbelow(SEEDS) if body.seed is None else (body.seed + copy) % SEEDS
                 sampling = replace(common.sampling, seed=seed)
                 request = replace(common, id=uuid.uuid4().hex, prompt=prompt, sampling=sampling)
+                leader = choices[-copy] if copy and common.prompt_logprobs is not None else None
+                if leader:  # a request that scores its prompt skips the prefix cache
+                    request = replace(request, prompt_logprobs=None)
                 detokenizer = Detokenizer(
                     self.tokenizer,
                     stops,
                     include_stop=body.include_stop_str_in_output,
                     hidden_tokens=hidden,
                     opens_text=chat and not getattr(body, "continue_final_message", False),
+                    thinking=thinking,
                 )
-                choices.append(Choice(len(choices), request, detokenizer, shares_prompt=copy > 0))
+                choices.append(Choice(len(choices), request, detokenizer, shares_prompt=copy > 0, leader=leader))
         return choices
 
     def _request(self, body: Generation, *, max_tokens: int | None, **fields: Any) -> Request:
@@ -93,7 +101,7 @@ class InputProcessor:
         if fields.get("grammar") is not None:
             for name in ("min_tokens", "ignore_eos"):
                 if getattr(body, name):
-                    raise RequestError(f"{name} cannot be used with JSON output or an enforced tool call", name)
+                    raise RequestError(f"{name} cannot be used with structured output or an enforced tool call", name)
         settings: dict[str, Any] = {"temperature": 1.0, **self.info.sampling_defaults}
         settings |= {name: value for name in SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
         settings["top_k"] = max(0, int(settings.get("top_k", 0)))  # -1 is vLLM's way to say "all"
@@ -107,11 +115,39 @@ class InputProcessor:
             stop_tokens=frozenset(body.stop_token_ids),
             ignore_eos=body.ignore_eos,
             min_tokens=body.min_tokens,
-            prediction=self.encode(joined(body.prediction.content, ""), "prediction") if body.prediction else [],
+            prediction=self._prediction(body),
             priority=body.priority,
             cache_salt=body.cache_salt,
             **fields,
         )
+
+    def _prediction(self, body: Generation) -> list[int]:
+        """No answer is longer than the context, and a prediction never changes one, so the rest can go."""
+        content, room = body.prediction.content if body.prediction else "", self.info.max_model_len
+        text = content if isinstance(content, str) else "".join(part.text or part.refusal or "" for part in content)
+        tokens: list[int] = []
+        for start in range(0, min(len(text), self._most_chars), COUNTED_CHARS):
+            if len(tokens) < room:
+                tokens += self.tokenizer.encode(text[start : start + COUNTED_CHARS], add_special_tokens=False)
+        return tokens[:room]
+
+    def _truncated(self, prompt: list[int], body: Generation, max_tokens: int | None) -> list[int]:
+        if (count := body.truncate_prompt_tokens) is None:
+            return prompt
+        if count == 0:
+            raise RequestError("truncate_prompt_tokens must be -1, or at least 1", "truncate_prompt_tokens")
+        if count == -1:  # what leaves room for the answer, unless that would be nothing
+            room = self.info.max_model_len
+            count = room - (max_tokens if max_tokens is not None and max_tokens < room else 1)
+        return prompt[-count:] if body.truncation_side == "left" else prompt[:count]
+
+    def _check_length(self, text: str, field: str) -> None:
+        """Refuse a text that is far too long, without the time and memory that all of its tokens would take."""
+        starts = range(0, len(text) - COUNTED_CHARS, COUNTED_CHARS)
+        counts = (len(self.tokenizer.encode(text[at : at + COUNTED_CHARS], False)) for at in starts)
+        if len(text) > self._most_chars or any(total > 2 * self.info.max_model_len for total in accumulate(counts)):
+            message = f"This model's maximum context length is {self.info.max_model_len} tokens, and {field} has more."
+            raise RequestError(message, field, "context_length_exceeded")
 
     def _hidden_tokens(self, body: Generation, chat: bool) -> frozenset[int]:
         hidden = self.tokenizer.special_tokens if body.skip_special_tokens else frozenset()
@@ -128,27 +164,3 @@ class InputProcessor:
             if chat and error.field == "prompt":
                 error.field = "messages"
             raise
-
-    def _effort_options(self, effort: str) -> dict[str, Any]:
-        template = self.tokenizer.chat_template or ""
-        if effort != "none" and "reasoning_effort" not in template and "enable_thinking" not in template:
-            raise RequestError("this model's chat template has no setting for reasoning_effort", "reasoning_effort")
-        return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-
-
-def plain_message(message: Message, index: int) -> dict[str, Any]:
-    """As chat templates expect it: text for content, and no key for what is unset."""
-    content = message.refusal if message.content is None else message.content
-    if content is None and message.role != "assistant":
-        raise RequestError(f"messages[{index}].content is required", f"messages[{index}].content")
-    plain = msgspec.structs.asdict(message) | {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": joined(content or "", "\n"),
-        "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_calls": message.tool_calls or None,
-    }
-    return {name: value for name, value in plain.items() if value is not None}
-
-
-def joined(content: str | list[TextPart], separator: str) -> str:
-    return content if isinstance(content, str) else separator.join(part.text or part.refusal or "" for part in content)

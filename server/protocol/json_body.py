@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from draftwood.server.protocol.bodies import Body
-from draftwood.server.protocol.limits import MAX_NESTING
+from draftwood.server.protocol.limits import MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES
+from draftwood.server.protocol.neutral import DEFAULTS, is_neutral
 from draftwood.spec.errors import RequestError
 
 B = TypeVar("B", bound=Body)
@@ -17,6 +18,7 @@ NAMED = re.compile(r"(?s)Object (missing required|contains unknown) field `(.*)`
 
 
 def decode(raw: bytes, kind: type[B]) -> B:
+    check_counts([raw])
     try:
         fields = msgspec.json.decode(raw.removeprefix(b"\xef\xbb\xbf"))
     except RecursionError:
@@ -35,10 +37,29 @@ def decode(raw: bytes, kind: type[B]) -> B:
 
 def convert(fields: dict[str, Any], kind: type[B]) -> B:
     """`null` means unset, whatever the field."""
+    own = kind.__struct_fields__
+    given = {name: value for name, value in fields.items() if value is not None}
     try:
-        return msgspec.convert({name: value for name, value in fields.items() if value is not None}, kind)
+        return msgspec.convert({name: v for name, v in given.items() if name in own or not is_neutral(name, v)}, kind)
     except msgspec.ValidationError as error:
         raise explain(str(error)) from None
+
+
+def check_counts(documents: list[bytes], field: str | None = None) -> None:
+    """Decoding holds the GIL, and with it every stream, so the values are counted first, at the speed of a copy."""
+
+    def check(count: int, limit: int, unit: str) -> None:
+        if count > limit:
+            raise RequestError(f"{field or 'The body'} is past the limit of {limit} {unit}.", field, "too_many_values")
+
+    strings = containers = commas = 0
+    for raw in documents:
+        unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
+        check(strings := strings + unescaped.count(b'"') // 2, MAX_STRINGS, "JSON strings")
+        syntax = b"".join(unescaped.split(b'"')[::2])
+        containers, commas = containers + syntax.count(b"[") + syntax.count(b"{"), commas + syntax.count(b",")
+    check(containers, MAX_CONTAINERS, "JSON arrays and objects")
+    check(containers + commas, MAX_VALUES, "JSON values")
 
 
 def is_too_deep(value: object) -> bool:
@@ -59,7 +80,8 @@ def explain(complaint: str) -> RequestError:
         path = f"{path}.{named[2][:64]}".removeprefix(".")
         if named[1] == "missing required":
             return RequestError(f"{path} is required", path, "missing_required_parameter")
-        return RequestError(f"{path} is not supported", path, "unsupported_parameter")
+        other = f", except as {msgspec.json.encode(DEFAULTS[path]).decode()}" if path in DEFAULTS else ""
+        return RequestError(f"{path} is not supported{other}", path, "unsupported_parameter")
     if reason.startswith("Invalid enum value"):
         reason = "only text is supported" if path.endswith("].type") else "this value is not supported"
     return RequestError(f"{path}: {reason}", path or None)

@@ -1,6 +1,7 @@
 """The three spellings of logprobs: OpenAI's for chat, OpenAI's for completions, and vLLM's for prompts."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from draftwood.server.protocol.base import Json
 from draftwood.server.protocol.choice import Choice, Progress
@@ -10,9 +11,9 @@ from draftwood.spec.text.tokenizer import Tokenizer
 FLOOR = -9999.0  # JSON has no infinity
 
 
-def spell(tokenizer: Tokenizer, token: int) -> str:
+def spell(tokenizer: Tokenizer, token: int, opens_text: bool = False) -> str:
     """A part of a character is spelled as OpenAI does, which keeps such tokens apart as keys."""
-    raw = tokenizer.token_bytes(token)
+    raw = tokenizer.token_bytes(token, opens_text)
     try:
         return raw.decode()
     except UnicodeDecodeError:
@@ -23,33 +24,41 @@ def chat_logprobs(choice: Choice, progress: Progress) -> Json:
     """One entry for each billed token. `bytes` is what it adds to the text, which for an EOS is nothing."""
     tokenizer, hidden = choice.detokenizer.tokenizer, choice.detokenizer.hidden_tokens
 
-    def entry(token: int, logprob: float) -> Json:
-        raw = b"" if token in hidden else tokenizer.token_bytes(token)
-        return {"token": spell(tokenizer, token), "logprob": max(logprob, FLOOR), "bytes": list(raw)}
+    def entry(position: int, token: int, logprob: float) -> Json:
+        opens_text = position < choice.detokenizer.opening_tokens
+        raw = b"" if token in hidden else tokenizer.token_bytes(token, opens_text)
+        return {"token": spell(tokenizer, token, opens_text), "logprob": max(logprob, FLOOR), "bytes": list(raw)}
 
     content = [
-        entry(token, found.logprob) | {"top_logprobs": [entry(*pair) for pair in found.top[: choice.request.logprobs]]}
-        for token, found in zip(progress.tokens, progress.logprobs, strict=True)
+        entry(position, token, found.logprob)
+        | {"top_logprobs": [entry(position, *pair) for pair in found.top[: choice.request.logprobs]]}
+        for position, (token, found) in enumerate(zip(progress.tokens, progress.logprobs, strict=True), progress.start)
     ]
     return {"content": content, "refusal": None}
 
 
-def completion_logprobs(
-    tokenizer: Tokenizer, tokens: list[int], logprobs: Sequence[Logprobs | None], count: int, offsets: list[int]
-) -> Json:
-    """A prompt's first token has None, since nothing predicts it."""
+class Placed(NamedTuple):
+    """A token in a completion's text."""
 
-    def top(token: int, found: Logprobs) -> dict[str, float]:
+    token: int
+    text: str
+    offset: int
+    logprobs: Logprobs | None  # None for a prompt's first token, since nothing predicts it
+
+
+def completion_logprobs(tokenizer: Tokenizer, tokens: Sequence[Placed], count: int) -> Json:
+    def top(own: Placed, found: Logprobs) -> dict[str, float]:
         by_text: dict[str, float] = {}
-        for other, logprob in [*found.top[:count], (token, found.logprob)]:
-            by_text.setdefault(spell(tokenizer, other), max(logprob, FLOOR))  # of two that look alike, the likelier
+        for token, logprob in [*found.top[:count], (own.token, found.logprob)]:
+            text = own.text if token == own.token else spell(tokenizer, token)
+            by_text.setdefault(text, max(logprob, FLOOR))  # of two that look alike, the likelier
         return by_text
 
     return {
-        "tokens": [spell(tokenizer, token) for token in tokens],
-        "token_logprobs": [found and max(found.logprob, FLOOR) for found in logprobs],
-        "top_logprobs": [found and top(token, found) for token, found in zip(tokens, logprobs, strict=True)],
-        "text_offset": offsets,
+        "tokens": [own.text for own in tokens],
+        "token_logprobs": [own.logprobs and max(own.logprobs.logprob, FLOOR) for own in tokens],
+        "top_logprobs": [own.logprobs and top(own, own.logprobs) for own in tokens],
+        "text_offset": [own.offset for own in tokens],
     }
 
 

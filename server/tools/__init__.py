@@ -2,8 +2,7 @@
 
 from draftwood.server.tools.delta import CallDelta, Delta
 from draftwood.server.tools.dialect import Dialect, Reply
-from draftwood.server.tools.grammar import response_grammar
-from draftwood.server.tools.messages import template_messages
+from draftwood.server.tools.grammar import plain_grammar
 from draftwood.server.tools.parser import ReplyParser
 
-__all__ = ["CallDelta", "Delta", "Dialect", "Reply", "ReplyParser", "response_grammar", "template_messages"]
+__all__ = ["CallDelta", "Delta", "Dialect", "Reply", "ReplyParser", "plain_grammar"]

@@ -45,13 +45,14 @@ class Cursor:
             self.at += 1
         return self.text[start : self.at]
 
-    def pass_until(self, marker: str, sink: Callable[[str], None]) -> Read[bool]:
-        """Hand `sink` the text up to `marker` or the end, and say whether it was the marker."""
-        while char := (yield from self.peek()):
-            if char == marker[:1] and (yield from self.sees(marker)):
-                return True
-            stop = self.text.find(marker[0], self.at + 1) if marker else -1
-            start, self.at = self.at, len(self.text) if stop < 0 else stop
+    def pass_until(self, markers: list[str], sink: Callable[[str], None]) -> Read[bool]:
+        """Hand `sink` the text up to one of `markers` or the end, and say whether it was a marker."""
+        while (yield from self.peek()):
+            for marker in markers:
+                if (yield from self.sees(marker)):
+                    return True
+            stops = [self.text.find(marker[0], self.at + 1) for marker in markers]
+            start, self.at = self.at, min((stop for stop in stops if stop >= 0), default=len(self.text))
             sink(self.text[start : self.at])
         return False
 

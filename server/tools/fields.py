@@ -6,17 +6,24 @@ from typing import Any
 
 from draftwood.spec.errors import RequestError
 
-MAX_TOOLS = 128
+MAX_TOOLS = 1024
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 Schema = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class Constraint:
+    field: str  # where the request holds it
+    kind: str  # json, regex, choice or grammar
+    value: Any  # a schema, a regular expression, a list of texts, or Lark or GBNF text
+    strict: bool = True  # False skips what cannot be enforced
+    white_space: str | None = None  # a regular expression for it in JSON, in place of the usual one; "" allows none
+
+
+@dataclass(frozen=True)
 class Tool:
     name: str
-    parameters: Schema
-    strict: bool
-    field: str  # where the request holds the parameters
+    parameters: Constraint
 
 
 @dataclass(frozen=True)
@@ -48,21 +55,23 @@ def read_tool_choice(tools: Any, choice: Any, parallel: bool | None) -> ToolChoi
         raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
     if mode == "none" or not allowed:
         return None
-    enforced = mode == "required" or single or len(allowed) < len(offered) or any(tool.strict for tool in allowed)
+    strict = any(tool.parameters.strict for tool in allowed)
+    enforced = mode == "required" or single or len(allowed) < len(offered) or strict
     return ToolChoice(allowed, mode == "required", single, enforced)
 
 
-def read_response_format(response_format: Any) -> Schema | None:
-    """The schema that the answer must follow, or None for free text."""
+def read_response_format(response_format: Any) -> Constraint | None:
+    """None for free text."""
     match response_format:
         case None | {"type": "text"}:
             return None
         case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-        case {"type": "json_schema", "json_schema": dict(wrapper)} if wrapper.get("schema") is None:
-            return {"type": "object"}
+            return Constraint("response_format", "json", {"type": "object"})
+        case {"type": "json_schema", "json_schema": dict(given)} if isinstance(given.get("schema"), dict | None):
+            if not isinstance(strict := given.get("strict"), bool | None):
+                raise RequestError("response_format.json_schema.strict must be a boolean", "response_format")
+            schema = {"type": "object"} if given.get("schema") is None else given["schema"]
+            return Constraint("response_format", "json", schema, bool(strict))
         case {"type": "json_schema"}:
             raise RequestError("response_format.json_schema and its schema must be objects", "response_format")
     raise RequestError("response_format.type must be text, json_object or json_schema", "response_format")
@@ -85,7 +94,7 @@ def _read_tools(tools: Any) -> dict[str, Tool]:
             raise RequestError(f"{field}.name repeats an earlier tool's", field)
         if not isinstance(parameters, dict | None) or not isinstance(strict, bool | None):
             raise RequestError(f"{field}.parameters must be a JSON schema, and strict a boolean", field)
-        by_name[name] = Tool(name, parameters or NO_PARAMETERS, bool(strict), f"{field}.parameters")
+        by_name[name] = Tool(name, Constraint(f"{field}.parameters", "json", parameters or NO_PARAMETERS, bool(strict)))
     return by_name
 
 

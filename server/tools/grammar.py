@@ -1,19 +1,21 @@
 """llguidance grammars for whole replies: reasoning if the model reasons, then tool calls or an answer."""
 
 import json
-from typing import Any
+from dataclasses import replace
 
-from draftwood.server.tools.fields import Schema, Tool, ToolChoice, read_response_format
-from draftwood.server.tools.formats import CallFormat, Thinking
-from draftwood.server.tools.schema import check_grammar, check_sizes, json_rule
+from draftwood.server.tools.fields import Constraint, Tool, ToolChoice
+from draftwood.server.tools.schema import check_sizes, compile_grammar
+from draftwood.spec.text.formats import CallFormat, Thinking
 
 TERMINALS = [r"TEXT: /(?s:.*)/", r"PROSE: /\s*[^{\s](?s:.*)/", r"GAP: /[ \n]{1,4}/", r"ID: /[A-Za-z0-9]{9}/"]
+# With no bound, a model that would rather write prose pads its JSON with white space until the tokens run out.
+WHITE_SPACE = r"[ \t\n]{1,32}"
+NO_WHITE_SPACE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def response_grammar(response_format: Any) -> str | None:
+def plain_grammar(constraint: Constraint | None) -> str | None:
     """The grammar of a plain completion, which has no reasoning and no tools."""
-    schema = read_response_format(response_format)
-    return None if schema is None else ReplyGrammar({}).build(schema)
+    return ReplyGrammar({}).build(constraint) if constraint else None
 
 
 class ReplyGrammar:
@@ -22,16 +24,17 @@ class ReplyGrammar:
     def __init__(self, marker_ids: dict[str, int]) -> None:
         self._marker_ids = marker_ids
         self._rules: list[str] = []
+        self._parts: list[Constraint] = []
 
     def build(
         self,
-        schema: Schema | None,
+        constraint: Constraint | None,
         calls: tuple[CallFormat, ToolChoice] | None = None,
         thinking: Thinking | None = None,
     ) -> str:
-        schemas = {tool.field: tool.parameters for tool in calls[1].tools} if calls else {}
-        check_sizes(schemas if schema is None else schemas | {"response_format": schema})
-        reply = "" if schema is None else self._json(schema, "response_format", strict=True)
+        tools = calls[1].tools if calls else []
+        check_sizes([*(tool.parameters for tool in tools), *([constraint] if constraint else [])])
+        reply = self._part(constraint) if constraint else ""
         if calls:
             reply = self._calls_or_answer(*calls, answer=reply)
         if thinking:
@@ -39,9 +42,8 @@ class ReplyGrammar:
             if not thinking.opened:
                 reasoning = f"({self._marker(thinking.opener)} {reasoning})?"
             reply = f"{reasoning} ({reply})"
-        grammar = "\n".join([f"start: {reply}", *self._rules, *TERMINALS])
-        check_grammar(grammar, "tools" if calls else "response_format")
-        return grammar
+        frame = "\n".join([f"start: {reply}", *self._rules, *TERMINALS])
+        return compile_grammar(frame, self._parts, constraint.field if constraint else "tools")
 
     def _calls_or_answer(self, form: CallFormat, choice: ToolChoice, answer: str) -> str:
         opener = self._marker(form.opener)
@@ -61,20 +63,25 @@ class ReplyGrammar:
 
     def _call(self, form: CallFormat, tool: Tool) -> str:
         # The id keeps the parameters' own references ("#/$defs/...") working inside the call's object.
-        arguments = {"$id": "urn:draftwood:arguments", "type": "object"} | tool.parameters
+        arguments = {"$id": "urn:draftwood:arguments", "type": "object"} | tool.parameters.value
         arguments.pop("$schema", None)  # or an old draft would not know "$id"
         if form.arguments_marker:
             head = f"{json.dumps(tool.name)} ({self._marker(form.id_marker)} ID)? {self._marker(form.arguments_marker)}"
-            return f"{head} {self._json(arguments, tool.field, tool.strict)}"
+            return f"{head} {self._part(replace(tool.parameters, value=arguments))}"
         members = {"name": {"const": tool.name}, form.arguments_key: arguments}
         whole = {"type": "object", "properties": members, "required": list(members), "additionalProperties": False}
-        return self._json(whole, tool.field, tool.strict)
+        return self._part(replace(tool.parameters, value=whole))
 
-    def _json(self, schema: Schema, field: str, strict: bool) -> str:
-        """A keyword that llguidance lacks is an error in a strict schema, and is skipped in any other."""
-        body = json_rule(schema, lenient=not strict)
-        check_grammar(f"start: {body}", field)  # alone, so that an error can name its field
-        return self._rule(body)
+    def _part(self, constraint: Constraint) -> str:
+        if constraint.kind == "json":
+            spacing = {"whitespace_pattern": constraint.white_space or WHITE_SPACE}
+            options = {
+                "lenient": not constraint.strict,
+                **(NO_WHITE_SPACE if constraint.white_space == "" else spacing),
+            }
+            constraint = replace(constraint, value=constraint.value | {"x-guidance": options})
+        self._parts.append(constraint)
+        return f"@part{len(self._parts) - 1}"
 
     def _text_until(self, marker: str) -> str:
         """Free text and then the marker, as its token or spelled out: the parser cannot tell the two apart."""

@@ -5,16 +5,17 @@ out not to be one is content.
 """
 
 import json
+import re
 import secrets
 import string
 from collections.abc import Collection
 
 from draftwood.server.tools.cursor import Cursor, Read
 from draftwood.server.tools.delta import CallDelta, Delta
-from draftwood.server.tools.formats import CallFormat, Thinking
+from draftwood.spec.text.formats import CALL_ID_CHARS, CallFormat, Thinking
 
 CALL_KEYS = ("name", "arguments", "parameters", "id", "type")
-CALL_ID_CHARS = 9  # Mistral's templates refuse any other length
+MAX_TRIED_OPENERS = 32  # each trial reads the rest of the reply
 
 
 class ReplyParser:
@@ -25,7 +26,7 @@ class ReplyParser:
         self._cursor = Cursor()
         self._news = Delta()
         self._call_count = 0
-        self._has_content = False
+        self._has_content = self._cut_short = False
         self._space = ""  # held back, because a marker may follow it
         self._reading = self._reply(calls, thinking) if calls or thinking else None
 
@@ -41,26 +42,52 @@ class ReplyParser:
         news, self._news = self._news, Delta()
         return news
 
-    def finish(self) -> Delta:
-        """Whatever was still held back."""
-        self._cursor.ended = True
+    def finish(self, cut_short: bool = False) -> Delta:
+        """Whatever was still held back. `cut_short` says that the model had not ended its turn."""
+        self._cursor.ended, self._cut_short = True, cut_short
         return self.feed("")
 
     def _reply(self, form: CallFormat | None, thinking: Thinking | None) -> Read[None]:
         cursor = self._cursor
         if thinking and ((yield from cursor.take(thinking.opener)) or thinking.opened):
             yield from cursor.take_while(str.isspace)
-            yield from cursor.pass_until(thinking.closer, self._add_reasoning)
+            yield from self._reasoning(thinking.closer, form)
             yield from cursor.take(thinking.closer)
             yield from cursor.take_while(str.isspace)
             self._space = ""
         if form and form.bare:
             yield from self._calls_or_content(form, marked=False)
-        while (yield from cursor.pass_until(form.opener if form else "", self._add_content)):
+        while (yield from cursor.pass_until([form.opener] if form else [], self._add_content)):
             assert form
             yield from self._calls_or_content(form, marked=True)
         if not self.called:
             self._news.content += self._space
+
+    def _reasoning(self, closer: str, form: CallFormat | None) -> Read[None]:
+        """Read up to the closer. A model that never writes it may still end its turn with a call, so that waits."""
+        cursor = self._cursor
+        while (yield from cursor.pass_until([closer, form.opener] if form else [closer], self._add_reasoning)):
+            if not form or (yield from cursor.sees(closer)):
+                return
+            start = cursor.at
+            yield from cursor.take(form.opener)
+            if form.arguments_marker or (yield from cursor.take("{")) or (yield from cursor.take("[")):
+                closed = yield from cursor.pass_until([closer], lambda text: None)
+                if not closed and not self._cut_short:
+                    cursor.at = self._first_whole_call(form, start)
+                self._add_reasoning(cursor.text[start : cursor.at])
+                return
+            self._add_reasoning(cursor.text[start : cursor.at])
+
+    def _first_whole_call(self, form: CallFormat, start: int) -> int:
+        """The opener from which the finished text holds only whole calls of offered tools, or else its end."""
+        text = self._cursor.text
+        for opener in list(re.compile(re.escape(form.opener)).finditer(text, start))[-MAX_TRIED_OPENERS:]:
+            trial = ReplyParser(form, None, self._names)
+            calls = (trial.feed(text[opener.start() :]) + trial.finish()).calls
+            if calls and all(call.name in self._names and _is_json(call.arguments) for call in calls):
+                return opener.start()
+        return len(text)
 
     def _calls_or_content(self, form: CallFormat, marked: bool) -> Read[None]:
         """Read the calls that follow one opener."""
@@ -155,6 +182,14 @@ class ReplyParser:
 
     def _add_arguments(self, text: str) -> None:
         self._news.add_call(CallDelta(self._call_count - 1, text))
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _unquote(value: str) -> str | None:

@@ -1,6 +1,5 @@
 """Text to tokens and back, on transformers' tokenizers and chat templates."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -8,7 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from draftwood.spec.errors import RequestError, UserError
+from draftwood.spec.files import read_json
 from draftwood.spec.models.hub import find
+from draftwood.spec.models.sources import tokenizer_of
+from draftwood.spec.text.chat_template import ChatTemplate, RenderedChat
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")  # how SentencePiece spells a byte that has no piece
 # Byte-level BPE spells a printable byte as itself, and the other 68 as the characters from U+0100 on.
@@ -21,28 +23,31 @@ BYTE_OF = {chr(byte): byte for byte in PRINTABLE} | {
 class Tokenizer:
     """Safe to share between threads."""
 
-    def __init__(self, hf: Any) -> None:
+    def __init__(self, hf: Any, allow_special_tokens: bool = False) -> None:
+        self._allow_special_tokens = allow_special_tokens
         self.hf = hf  # transformers' own object
         self._core = hf.backend_tokenizer  # transformers' `encode` changes settings on each call, which threads trip on
         self._core.no_truncation()
         self._core.no_padding()
         self._added = self._core.get_added_tokens_decoder()
-        self._byte_level = self._core.decoder is not None and self._core.decoder.decode(["aĠb"]) == "a b"
+        self._byte_level = is_byte_level(self._core)
         self._bytes: dict[int, bytes] = {}
         self.special_tokens = frozenset(token for token, added in self._added.items() if added.special)
+        self._adds_bos = self._core.encode("").ids[:1] == [hf.bos_token_id]
+        self._bos = hf.bos_token_id
 
     @classmethod
-    def load(cls, model: str | Path, chat_template: str | None = None) -> "Tokenizer":
+    def load(
+        cls, model: str | Path, chat_template: str | None = None, allow_special_tokens: bool = False
+    ) -> "Tokenizer":
         """`model` is a hub name or a folder. `chat_template` is Jinja text, or a file that holds it."""
-        folder = tokenizer_folder(str(model))
-        from transformers import AutoTokenizer  # takes seconds, so a wrong name is reported first
-
+        folder = find(tokenizer_of(str(model)), weights=False)  # before the slow import, to report a wrong name at once
         try:
-            tokenizer = cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+            tokenizer = cls(load_pretrained(folder), allow_special_tokens)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise UserError(f"cannot load the tokenizer of {model}: {first_line(error)}") from None
         if len(tokenizer.hf) <= len(tokenizer._added):  # transformers makes an empty one when the files are missing
-            raise UserError(f"{model} has no tokenizer; its folder needs a tokenizer.json")
+            raise UserError(f"{model} has no tokenizer; its folder needs a tokenizer.json or a tokenizer.model")
         if chat_template is not None:
             tokenizer.hf.chat_template = read_template(chat_template)
         return tokenizer
@@ -51,6 +56,10 @@ class Tokenizer:
     def chat_template(self) -> str | None:
         template = self.hf.chat_template
         return template.get("default") if isinstance(template, dict) else template
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.hf, self._allow_special_tokens)
 
     @cached_property
     def longest_token_chars(self) -> int:
@@ -62,33 +71,47 @@ class Tokenizer:
         except UnicodeError:
             raise RequestError("the prompt holds half of a surrogate pair, which is not text", "prompt") from None
         # Only the batch calls let go of the GIL.
-        return self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        tokens = self._core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return tokens[1:] if add_special_tokens and self._doubles_bos(tokens) else tokens
+
+    def offsets(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The character of `text` at which each token of `encode` begins."""
+        encoding = self._core.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        offsets, reached = [], 0
+        for (start, end), added in zip(encoding.offsets, encoding.special_tokens_mask, strict=True):
+            offsets.append(reached if added else min(start, reached))  # a span may leave out its token's space
+            reached = max(reached, end)
+        return offsets[1:] if add_special_tokens and self._doubles_bos(encoding.ids) else offsets
 
     def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._core.decode(list(tokens), skip_special_tokens=skip_special_tokens)
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], **template_kwargs: Any) -> str:
-        if not self.hf.chat_template:
-            raise RequestError(
-                "this model has no chat template; send a plain prompt, or set --chat-template", "messages"
-            )
-        template_kwargs.setdefault("add_generation_prompt", not template_kwargs.get("continue_final_message"))
-        try:
-            return self.hf.apply_chat_template(list(messages), tokenize=False, **template_kwargs)
-        except Exception as error:  # a template is a program, and can raise anything
-            # Only `raise_exception` gives the template's own words. Any other message may quote the prompt.
-            reason = first_line(error) if type(error).__name__ == "TemplateError" else type(error).__name__
-            raise RequestError(f"the chat template refused these messages: {reason}", "messages") from None
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        """To read. Encoding it would let a message's text pass for control tokens, as `encode_chat` does not."""
+        return self.template.render(messages, **options).text
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **template_kwargs: Any) -> list[int]:
-        """The prompt for the assistant's next turn."""
-        return self.encode(self.render_chat(messages, **template_kwargs), add_special_tokens=False)
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
+        """The prompt for the assistant's next turn, as serving makes it. `messages` and `tools` are OpenAI's."""
+        return self.encode_rendered(self.template.render(messages, **options))
 
-    def token_bytes(self, token: int) -> bytes:
-        """What a token adds in the middle of a text. It may be part of a character."""
+    def encode_rendered(self, chat: RenderedChat) -> list[int]:
+        tokens, control = self.encode(chat.text, add_special_tokens=False), self.template.control_tokens
+        return tokens if chat.escaped is None or control.agree(tokens, chat.escaped) else control.encode(chat.escaped)
+
+    def token_bytes(self, token: int, opens_text: bool = False) -> bytes:
+        """What a token adds to a text, which may be part of a character.
+
+        SentencePiece marks a text's first word with a space that is not part of it. `opens_text` leaves that out.
+        """
         if (known := self._bytes.get(token)) is None:
             known = self._bytes[token] = self._spell(token)
+        if opens_text and known[:1] == b" " and known[1:] == self.decode([token], skip_special_tokens=False).encode():
+            return known[1:]
         return known
+
+    def _doubles_bos(self, tokens: list[int]) -> bool:
+        """Whether a BOS was added to a text that began with its own."""
+        return self._adds_bos and tokens[:2] == [self._bos] * 2
 
     def _spell(self, token: int) -> bytes:
         piece = self._core.id_to_token(token)
@@ -104,16 +127,22 @@ class Tokenizer:
         return self._core.decoder.decode(["a", piece]).removeprefix("a").encode()
 
 
-def tokenizer_folder(model: str) -> Path:
-    """A peft adapter that brings no tokenizer uses its base's."""
-    folder = find(model, weights=False)
-    adapter = folder / "adapter_config.json"
-    if not adapter.exists() or any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model")):
-        return folder
-    try:
-        return find(json.loads(adapter.read_bytes())["base_model_name_or_path"], weights=False)
-    except (json.JSONDecodeError, KeyError, TypeError):
-        raise UserError(f"{adapter} does not name a base model") from None
+def load_pretrained(folder: Path) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    hf, saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=False), folder / "tokenizer.json"
+    # A class such as LlamaTokenizerFast builds its own pipeline, which over a byte-level vocabulary drops spaces.
+    if (
+        not is_byte_level(hf.backend_tokenizer)
+        and saved.exists()
+        and "ByteLevel" in str(read_json(saved).get("decoder"))
+    ):
+        return PreTrainedTokenizerFast.from_pretrained(folder)
+    return hf
+
+
+def is_byte_level(core: Any) -> bool:
+    return core.decoder is not None and core.decoder.decode(["aĠb"]) == "a b"
 
 
 def read_template(text_or_path: str) -> str:

@@ -5,7 +5,6 @@ from litestar import get, post
 from draftwood.server.http.routes.reading import HttpRequest, prepare, read_json, service_of
 from draftwood.server.protocol.base import Json
 from draftwood.server.protocol.bodies import DetokenizeBody, TokenizeBody
-from draftwood.server.protocol.limits import MAX_TOKENIZE_CHARS
 from draftwood.server.protocol.logprobs import spell
 from draftwood.server.service import Service
 from draftwood.spec.errors import RequestError
@@ -39,10 +38,10 @@ def to_tokens(service: Service, body: TokenizeBody) -> Json:
     processor = service.processor
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("give either prompt or messages", "prompt")
-    text = processor.render(body) if body.prompt is None else body.prompt
-    if len(text) > MAX_TOKENIZE_CHARS:
-        raise RequestError(f"messages must come to at most {MAX_TOKENIZE_CHARS} characters", "messages")
-    tokens = processor.tokenizer.encode(text, body.add_special_tokens and body.messages is None)
+    if body.prompt is None:
+        tokens = processor.chat_tokens(body)
+    else:
+        tokens = processor.tokenizer.encode(body.prompt, body.add_special_tokens)
     spelled = [spell(processor.tokenizer, token) for token in tokens] if body.return_token_strs else None
     return {
         "count": len(tokens),

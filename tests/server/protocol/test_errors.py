@@ -35,7 +35,7 @@ BAD_FIELDS = [
     (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type"),
     (CHAT, {"messages": [{"role": "user", "content": "forbidden"}]}, "messages"),
     (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
-    (CHAT, {"functions": [{"name": "f"}]}, "functions"),
+    (CHAT, {"functions": [{"name": "f"}], "tool_choice": "none"}, "functions"),
     (CHAT, {"modalities": ["audio"]}, "modalities[0]"),
     (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
     (CHAT, {"cache_salt": "refuse"}, "cache_salt"),

@@ -1,24 +1,33 @@
 import pytest
-from transformers import AutoTokenizer
 
-from draftwood.server.tools import Dialect, formats, template_messages
+from draftwood.server.tools import Dialect
+from draftwood.server.tools.fields import MAX_TOOLS
 from draftwood.spec.errors import RequestError
+from draftwood.spec.text import formats
+from draftwood.spec.text.chat_template import ChatTemplate
+from draftwood.spec.text.messages import template_messages
+from draftwood.spec.text.tokenizer import Tokenizer
+from tests.models import SMALL
 from tests.server.tools.families import CALLS, template, tokenizer_for, tool
 
 
 @pytest.mark.parametrize("family", CALLS)
 def test_the_format_and_its_marker_tokens_are_found_from_the_template(family):
     tokenizer = tokenizer_for(family)
-    dialect = Dialect(tokenizer)
+    dialect = Dialect(ChatTemplate(tokenizer))
     assert dialect.calls is getattr(formats, family.upper())
     assert set(tokenizer.convert_ids_to_tokens(list(dialect.marker_tokens))) == set(dialect.calls.markers)
 
 
-def test_smollm2_is_refused_tools_because_its_template_ignores_them():
-    dialect = Dialect(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
+def test_smollm2_answers_without_tools_unless_a_call_is_required_and_the_log_says_so_once(caplog):
+    dialect = Dialect(Tokenizer.load(SMALL).template)
     with pytest.raises(RequestError, match="chat template ignores tools") as refusal:
-        dialect.reply("", tools=[tool("f")])
+        dialect.reply("", tools=[tool("f")], tool_choice="required")
     assert refusal.value.field == "tools"
+    for offered in ({"tools": [tool("f")]}, {"tools": [tool("f", strict=True)], "tool_choice": "auto"}):
+        reply = dialect.reply("", **offered)
+        assert (reply.grammar, reply.calls) == (None, None)
+    assert caplog.text.count("answers without them") == 1
     for harmless in ({"tools": []}, {"tools": [tool("f")], "tool_choice": "none"}, {"tool_choice": "auto"}):
         assert dialect.reply("", **harmless).parser().feed(" <tool_call> ").content == " <tool_call> "
 
@@ -27,14 +36,14 @@ def test_a_template_with_an_unknown_format_is_refused_tools():
     tokenizer = tokenizer_for("hermes")
     tokenizer.chat_template = template("<tool_call><function={{ call.function.name }}></tool_call>")
     with pytest.raises(RequestError, match="none of the Hermes, Llama 3 and Mistral formats"):
-        Dialect(tokenizer).reply("", tools=[tool("f")])
+        Dialect(ChatTemplate(tokenizer)).reply("", tools=[tool("f")])
 
 
 @pytest.mark.parametrize(
     ("fields", "blamed"),
     [
         ({"tools": {}}, "tools"),
-        ({"tools": [tool(f"f{index}") for index in range(129)]}, "tools"),
+        ({"tools": [tool(f"f{index}") for index in range(MAX_TOOLS + 1)]}, "tools"),
         ({"tools": [{"type": "custom"}]}, "tools[0].function"),
         ({"tools": [tool("a b")]}, "tools[0].function"),
         ({"tools": [tool("f"), tool("f")]}, "tools[1].function"),
@@ -47,7 +56,7 @@ def test_a_template_with_an_unknown_format_is_refused_tools():
 )
 def test_a_bad_field_is_named(fields, blamed):
     with pytest.raises(RequestError) as refusal:
-        Dialect(tokenizer_for("hermes")).reply("", **fields)
+        Dialect(ChatTemplate(tokenizer_for("hermes"))).reply("", **fields)
     assert refusal.value.field == blamed
 
 

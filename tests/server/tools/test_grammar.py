@@ -6,9 +6,11 @@ import llguidance.hf
 import pytest
 from llguidance import LLMatcher
 
-from draftwood.server.tools import Dialect, response_grammar
+from draftwood.server.tools import Dialect, plain_grammar
+from draftwood.server.tools.fields import read_response_format
 from draftwood.server.tools.schema import MAX_SUBSCHEMAS, MAX_VALUES
 from draftwood.spec.errors import RequestError
+from draftwood.spec.text.chat_template import ChatTemplate
 from tests.server.tools.families import CALLS, tokenizer_for, tool
 
 WEATHER = {
@@ -23,8 +25,12 @@ TOOLS = [tool("weather", WEATHER), tool("weather_now")]
 OSLO = {"city": "Oslo", "unit": "C"}
 
 
-def schema_format(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+def schema_format(schema, strict=True):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, "strict": strict}}
+
+
+def response_grammar(response_format):
+    return plain_grammar(read_response_format(response_format))
 
 
 class Model:
@@ -32,7 +38,7 @@ class Model:
 
     def __init__(self, family, markers="special", thinks=False):
         self.family, self.tokenizer = family, tokenizer_for(family, markers, thinks)
-        self.dialect = Dialect(self.tokenizer)
+        self.dialect = Dialect(ChatTemplate(self.tokenizer))
         self.vocabulary = llguidance.hf.from_tokenizer(self.tokenizer, slices=[])
 
     def allows(self, reply, text):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from draftwood.server.tools import Delta, ReplyParser
-from draftwood.server.tools.formats import CALL_FORMATS, HERMES, LLAMA3, MISTRAL, MISTRAL_LIST, Thinking
+from draftwood.spec.text.formats import CALL_FORMATS, HERMES, LLAMA3, MISTRAL, MISTRAL_LIST, Thinking
 
 THINK = Thinking("<think>", "</think>")
 NAMES = ("f", "get_time")

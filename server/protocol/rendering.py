@@ -1,0 +1,68 @@
+"""A chat's body, through the model's template."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import msgspec
+
+from draftwood.server.protocol.bodies import ChatBody, GenerateBody, Message, Object, TokenizeBody
+from draftwood.server.protocol.json_body import check_counts
+from draftwood.spec.errors import RequestError
+from draftwood.spec.text.chat_template import RenderedChat
+from draftwood.spec.text.tokenizer import Tokenizer
+
+
+class ToolFields(NamedTuple):
+    tools: list[Object] | None
+    tool_choice: str | Object | None
+    parallel_tool_calls: bool | None
+
+
+def render_chat(body: ChatBody | GenerateBody | TokenizeBody, tokenizer: Tokenizer) -> RenderedChat:
+    options = dict(body.chat_template_kwargs or {})
+    # transformers takes these as orders to itself. One of them would let a caller run a template of their own.
+    reserved = {*inspect.signature(tokenizer.hf.apply_chat_template).parameters, "self", "messages", "conversations"}
+    if wrong := sorted(options.keys() & reserved - {"documents"}):
+        raise RequestError(f"chat_template_kwargs cannot set {wrong[0]}", "chat_template_kwargs")
+    if isinstance(body, ChatBody):
+        if effort := body.reasoning_effort:  # a template that reads neither is unchanged by them
+            options = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | options
+        if body.documents:
+            options["documents"] = body.documents
+    if not isinstance(body, GenerateBody):
+        if body.add_generation_prompt and body.continue_final_message:
+            raise RequestError("continue_final_message excludes add_generation_prompt", "continue_final_message")
+        options["tools"] = as_tools(body).tools if isinstance(body, ChatBody) else body.tools
+        options["continue_final_message"] = body.continue_final_message
+        if body.add_generation_prompt is not None:
+            options["add_generation_prompt"] = body.add_generation_prompt
+    check_arguments(body.messages or [])
+    return tokenizer.template.render([plain_message(message) for message in body.messages or ()], **options)
+
+
+def as_tools(body: ChatBody) -> ToolFields:
+    """OpenAI's older `functions` are tools of which a reply may call one."""
+    if not body.functions:
+        if body.function_call not in (None, "none", "auto"):
+            raise RequestError("function_call needs functions", "function_call")
+        return ToolFields(body.tools, body.tool_choice, body.parallel_tool_calls)
+    if body.tools or body.tool_choice not in (None, "auto"):
+        raise RequestError("functions cannot be used with tools or tool_choice", "functions")
+    call = body.function_call
+    choice = {"type": "function", "function": call} if isinstance(call, dict) else call
+    return ToolFields([{"type": "function", "function": function} for function in body.functions], choice, False)
+
+
+def plain_message(message: Message) -> dict[str, Any]:
+    plain = msgspec.structs.asdict(message)
+    if isinstance(message.content, list):
+        plain["content"] = [msgspec.structs.asdict(part) for part in message.content]
+    return plain
+
+
+def check_arguments(messages: list[Message]) -> None:
+    """Earlier calls' arguments are JSON inside JSON, which is decoded too, and so has the body's limits."""
+    functions = [call.get("function") for message in messages for call in message.tool_calls or ()]
+    functions += [message.function_call for message in messages]
+    given = [function.get("arguments") for function in functions if isinstance(function, dict)]
+    check_counts([text.encode(errors="replace") for text in given if isinstance(text, str)], "messages")
