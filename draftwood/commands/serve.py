@@ -45,6 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, help=f"0 takes any free one (default: {ServerConfig.port})")
     add("--served-model-name", action="append", metavar="NAME", help="may be repeated (default: MODEL)")
     add("--chat-template", metavar="FILE", help="a Jinja template in place of the model's own")
+    trusted = "let a message's text stand for the special tokens that it spells, and so open turns of its own"
+    add("--allow-special-tokens", action="store_true", default=None, help=trusted)
     add("--api-key", metavar="KEY", help=f"guards all but health and metrics (default: ${KEY_VARIABLE}, or none)")
     cors = "let pages from these origins, or *, call the server; a list with commas or in JSON (default: none)"
     add("--allowed-origins", type=origins, action="extend", metavar="ORIGINS", help=cors)
@@ -74,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
 
         for note in args.notes:
             log.info("%s", note)
-        tokenizer = partial(load_tokenizer, engine, args.chat_template)
+        tokenizer = partial(load_tokenizer, engine, args.chat_template, bool(args.allow_special_tokens))
         asyncio.run(
             serve(config, listener, choose_backend(args, engine), partial(pin_commits, engine), tokenizer, capture)
         )
@@ -110,7 +112,7 @@ def open_capture(args: argparse.Namespace, engine: EngineConfig) -> Iterator[Cap
         yield writer.record
 
 
-def load_tokenizer(engine: EngineConfig, chat_template: str | None) -> Tokenizer:
+def load_tokenizer(engine: EngineConfig, chat_template: str | None, allow_special_tokens: bool = False) -> Tokenizer:
     """transformers 5 imports torch wherever it finds it, which would cost the front end 235 MB and seconds.
 
     It has no switch for that, but it supports machines without torch, and a None in `sys.modules` is Python's
@@ -119,10 +121,10 @@ def load_tokenizer(engine: EngineConfig, chat_template: str | None) -> Tokenizer
     """
     model = tokenizer_source(engine)
     if "torch" in sys.modules:
-        return Tokenizer.load(model, chat_template)
+        return Tokenizer.load(model, chat_template, allow_special_tokens)
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would say that torch is missing
     try:
-        return Tokenizer.load(model, chat_template)
+        return Tokenizer.load(model, chat_template, allow_special_tokens)
     finally:
         del sys.modules["torch"]

@@ -110,7 +110,9 @@ class InputProcessor:
             prompt=[],
             max_tokens=max_tokens,
             sampling=SamplingParams(
-                **settings, logit_bias={int(token): bias for token, bias in body.logit_bias.items()}
+                **settings,
+                bad_words=self._bad_words(body.bad_words),
+                logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
             ),
             stop_tokens=frozenset(body.stop_token_ids),
             ignore_eos=body.ignore_eos,
@@ -120,6 +122,13 @@ class InputProcessor:
             cache_salt=body.cache_salt,
             **fields,
         )
+
+    def _bad_words(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
+        """A word has other tokens after a space than at the start of a line, so both are banned."""
+        if not all(words):
+            raise RequestError("bad_words cannot hold an empty text", "bad_words")
+        texts = [prefix + (word.lstrip() or word) for word in words for prefix in ("", " ")]
+        return tuple(dict.fromkeys(tuple(self.tokenizer.encode(text, add_special_tokens=False)) for text in texts))
 
     def _prediction(self, body: Generation) -> list[int]:
         """No answer is longer than the context, and a prediction never changes one, so the rest can go."""

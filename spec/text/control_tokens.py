@@ -61,7 +61,7 @@ class ControlTokens:
         return f"<{self._secret}{token}>"
 
     @cached_property
-    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int, list[int]]]:
+    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[Any, list[int]]]:
         """A tokenizer that knows the control tokens by secret names only, and what its own ids stand for."""
         core, twin = self._core, tokenizers.Tokenizer(self._core.model)  # the vocabulary is shared, not copied
         twin.normalizer, twin.pre_tokenizer = core.normalizer, core.pre_tokenizer
