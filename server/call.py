@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from functools import partial
 
 from draftwood.server.engine_client.backend import Backend
@@ -38,10 +39,15 @@ class Call:
                 self._backend.abort(self.unfinished.pop().request.id)
             self._changed.set()
 
-    async def progress(self) -> AsyncIterator[list[Progress]]:
-        """All that is new each time, which is nothing unless streaming. Afterwards, look at `error`."""
+    async def progress(self, wake_s: float | None = None) -> AsyncIterator[list[Progress]]:
+        """All that is new each time, which is nothing unless streaming. Afterwards, look at `error`.
+
+        With `wake_s` it yields at least that often, news or not.
+        """
         while self.unfinished or self._unwritten:
-            await self._changed.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wake_s):
+                    await self._changed.wait()
             self._changed.clear()
             news, self._unwritten = self._unwritten, []
             yield news

@@ -24,6 +24,7 @@ class ServerConfig:
     max_queue: int = 256
     request_timeout_s: float | None = None
     drain_timeout_s: float = 30.0
+    response_store_mb: float = 128.0  # for the Responses API; 0 keeps nothing
     wandb: str | None = None
     allowed_origins: list[str] = field(default_factory=list)  # for CORS
     ignore_generation_config: bool = False  # the checkpoint's sampling defaults
@@ -32,7 +33,7 @@ class ServerConfig:
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
             raise UserError(f"port must be between 0 and 65535, not {self.port}")
-        for name in ("max_queue", "drain_timeout_s"):
+        for name in ("max_queue", "drain_timeout_s", "response_store_mb"):
             if not 0 <= getattr(self, name) < math.inf:
                 raise UserError(f"{name} must be 0 or more, not {getattr(self, name)}")
         if self.request_timeout_s is not None and not 0 < self.request_timeout_s < math.inf:

@@ -53,6 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-queue", type=int, help=f"requests that may wait before a 429 (default: {ServerConfig.max_queue})")
     add("--request-timeout-s", type=float, help="a deadline for every request (default: none)")
     add("--drain-timeout-s", type=float, help=f"how long SIGTERM waits (default: {ServerConfig.drain_timeout_s:g})")
+    store = f"memory for the Responses API's conversations; 0 keeps none (default: {ServerConfig.response_store_mb:g})"
+    add("--response-store-mb", type=float, metavar="MB", help=store)
     add("--wandb", metavar="PROJECT", help="log acceptance, throughput and latency to this W&B project")
     add("--capture", type=Path, metavar="DIR", help="record prompts and completions here, for `draftwood distill`")
     add("--capture-max-mb", type=float, metavar="MB", help=f"stop recording at this size (default: {CAPTURE_MAX_MB})")

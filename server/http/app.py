@@ -8,13 +8,14 @@ from litestar.exceptions import HTTPException
 from draftwood.server.http.routes import generation, openapi, status, tokens
 from draftwood.server.http.routes.reading import HttpRequest
 from draftwood.server.protocol.base import Json
+from draftwood.server.protocol.dialects import DIALECTS, dialect_at
 from draftwood.server.protocol.errors import ApiError
 from draftwood.server.service import Service
 from draftwood.server.telemetry.dashboard.routes import dashboard_routes
 
 
 def build_app(service: Service) -> Litestar:
-    handlers = [*generation.HANDLERS, *tokens.HANDLERS, *status.HANDLERS, *openapi.HANDLERS]
+    handlers = [*generation.handlers(service.config), *tokens.HANDLERS, *status.HANDLERS, *openapi.HANDLERS]
     return Litestar(
         [*handlers, *dashboard_routes(service.monitor, service.health)],
         state=State({"service": service}),
@@ -26,7 +27,8 @@ def build_app(service: Service) -> Litestar:
 
 
 def cors_config(origins: list[str]) -> CORSConfig | None:
-    return CORSConfig(allow_origins=origins, expose_headers=["x-request-id", "retry-after"]) if origins else None
+    exposed = {"retry-after", *(dialect.request_id_header for dialect in DIALECTS)}
+    return CORSConfig(allow_origins=origins, expose_headers=sorted(exposed)) if origins else None
 
 
 def error_response(request: HttpRequest, error: Exception) -> Response[Json]:
@@ -35,6 +37,5 @@ def error_response(request: HttpRequest, error: Exception) -> Response[Json]:
         headers = dict(error.headers or {})
         error = ApiError(error.status_code, f"{error.detail}. /docs lists the routes.")
     failure = ApiError.of(error)
-    return Response(
-        failure.body, status_code=failure.status, headers=headers | failure.headers, media_type="application/json"
-    )
+    body = dialect_at(request.scope["path"]).error_body(failure)
+    return Response(body, status_code=failure.status, headers=headers | failure.headers, media_type="application/json")

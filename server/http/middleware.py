@@ -9,6 +9,7 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 
 from draftwood.server.http.context import RequestContext
 from draftwood.server.http.responses import send_error
+from draftwood.server.protocol.dialects import dialect_at
 from draftwood.server.protocol.errors import ApiError
 from draftwood.server.service import Service
 from draftwood.server.telemetry.dashboard.routes import locked_page
@@ -32,10 +33,14 @@ class Middleware:
             scope["method"], scope["path"], headers.get(b"x-request-id", b"").decode("latin-1")
         )
         scope["state"]["context"] = context
+        id_headers = {"x-request-id", dialect_at(path).request_id_header}
 
         async def send_with_id(message: Any) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", context.id.encode())]
+                message["headers"] = [
+                    *message["headers"],
+                    *((name.encode(), context.id.encode()) for name in id_headers),
+                ]
                 context.status = message["status"]
                 if context.status == 401:  # or a page could not tell a wrong key from a server that is down
                     message["headers"] += self._cors_headers(headers.get(b"origin", b""))
@@ -73,4 +78,4 @@ def offered_keys(headers: dict[bytes, bytes]) -> list[bytes]:
 
 
 async def refuse(scope: Scope, receive: Receive, send: Send) -> None:
-    await send_error(send, ApiError(401, "Incorrect API key provided.", code="invalid_api_key"))
+    await send_error(scope, send, ApiError(401, "Incorrect API key provided.", code="invalid_api_key"))

@@ -51,6 +51,10 @@ class Format(ABC, Generic[G]):
     @abstractmethod
     def frame(self, value: Json) -> bytes: ...
 
+    def keep_alive(self) -> bytes:
+        """What to write into a stream that has been silent for a while."""
+        return b""
+
     def ending(self, error: ApiError | None) -> bytes:
         return self.frame(error.body) if error else b""
 

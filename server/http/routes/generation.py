@@ -1,40 +1,42 @@
-"""The routes that generate. Each is a body and a format around the same path."""
+"""The routes of every API dialect. Those that generate are each a body and a format around the same path."""
 
-from typing import Any
+from functools import partial
 
-from litestar import post
+import litestar
+from litestar.handlers import HTTPRouteHandler
 from litestar.types import ASGIApp
 
-from draftwood.server.http.responses import Answer
+from draftwood.server.http.responses import Answer, JsonAnswer
 from draftwood.server.http.routes.reading import HttpRequest, prepare, read_json, service_of
+from draftwood.server.protocol.api_dialect import BodyRoute, ResourceRoute
 from draftwood.server.protocol.base import Format
-from draftwood.server.protocol.bodies import ChatBody, CompletionBody, GenerateBody, Generation
-from draftwood.server.protocol.chat import ChatFormat
-from draftwood.server.protocol.completions import CompletionFormat
-from draftwood.server.protocol.generate import GenerateFormat
+from draftwood.server.protocol.dialects import DIALECTS
+from draftwood.server.settings import ServerConfig
 
 
-@post("/v1/chat/completions", summary="Answer a chat", opt={"body": ChatBody})
-async def chat(request: HttpRequest) -> ASGIApp:
-    return await answer(request, ChatBody, ChatFormat)
+def handlers(config: ServerConfig) -> list[HTTPRouteHandler]:
+    routes = [route for dialect in DIALECTS for route in dialect(config).routes()]
+    return [body_handler(route) if isinstance(route, BodyRoute) else resource_handler(route) for route in routes]
 
 
-@post("/v1/completions", summary="Continue or score one or more prompts", opt={"body": CompletionBody})
-async def completions(request: HttpRequest) -> ASGIApp:
-    return await answer(request, CompletionBody, CompletionFormat)
+def body_handler(route: BodyRoute) -> HTTPRouteHandler:
+    @litestar.post(route.path, summary=route.summary, opt={"body": route.body})
+    async def handle(request: HttpRequest) -> ASGIApp:
+        service, body = service_of(request), await read_json(request, route.body)
+        if route.generates:
+            service.check_room()  # before the work of tokenizing: under overload, a refusal must be cheap
+        reply = await prepare(request, partial(route.handler, body, service.processor, service.name_for(body.model)))
+        return Answer(service, reply) if isinstance(reply, Format) else JsonAnswer(service, reply)
+
+    return handle
 
 
-@post("/generate", summary="Generate, with one JSON line a token when streamed", opt={"body": GenerateBody})
-async def generate(request: HttpRequest) -> ASGIApp:
-    return await answer(request, GenerateBody, GenerateFormat)
+def resource_handler(route: ResourceRoute) -> HTTPRouteHandler:
+    path = route.path.replace("}", ":str}")
 
+    @litestar.route(path, http_method=route.method, status_code=200, summary=route.summary)
+    async def handle(request: HttpRequest) -> ASGIApp:
+        service = service_of(request)
+        return JsonAnswer(service, await service.off_loop(partial(route.handler, **request.path_params)))
 
-async def answer(request: HttpRequest, kind: type[Generation], format: type[Format[Any]]) -> Answer:
-    service = service_of(request)
-    body = await read_json(request, kind)
-    service.check_room()  # before the work of tokenizing: under overload, a refusal must be cheap
-    name = service.name_for(body.model)
-    return Answer(service, await prepare(request, lambda: format(body, service.processor, name)))
-
-
-HANDLERS = [chat, completions, generate]
+    return handle

@@ -10,14 +10,12 @@ from litestar.routes import HTTPRoute
 
 from draftwood.server.http.routes.reading import HttpRequest
 from draftwood.server.protocol.base import Json
+from draftwood.server.protocol.dialects import dialect_at
 
 REFERENCE = "#/components/schemas/{name}"
-TEXT_OR_NULL = {"type": ["string", "null"]}
-ERROR_FIELDS = {"message": {"type": "string"}, "type": {"type": "string"}, "param": TEXT_OR_NULL, "code": TEXT_OR_NULL}
-ERROR = {"type": "object", "properties": {"error": {"type": "object", "properties": ERROR_FIELDS}}}
-RESPONSES = {
-    "200": {"description": "Success"},
-    "default": {"description": "An error", "content": {"application/json": {"schema": ERROR}}},
+KEYS = {
+    "key": {"type": "http", "scheme": "bearer"},
+    "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
 BOUNDS = {
     "minimum": "≥ {}",
@@ -58,20 +56,23 @@ async def page(request: HttpRequest) -> str:
 
 def describe(app: Litestar) -> Json:
     paths: Json = {}
-    schemas: Json = {}
+    bodies: list[tuple[type, Json]] = []  # each with the place for its schema
     for route in app.routes:
         for method, (handler, _) in route.route_handler_map.items() if isinstance(route, HTTPRoute) else ():
-            if method not in ("GET", "POST"):
+            if method not in ("GET", "POST", "DELETE"):
                 continue
-            operation: Json = {"summary": handler.summary or "", "responses": RESPONSES}
+            operation: Json = {"summary": handler.summary or "", "responses": responses(route.path_format)}
             if names := re.findall(r"\{(\w+)\}", route.path_format):
                 parameter = {"in": "path", "required": True, "schema": {"type": "string"}}
                 operation["parameters"] = [{"name": name, **parameter} for name in names]
             if body := handler.opt.get("body"):
-                [schema], components = msgspec.json.schema_components([body], ref_template=REFERENCE)
-                operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
-                schemas |= components
+                bodies.append((body, content := {}))
+                operation["requestBody"] = {"required": True, "content": {"application/json": content}}
             paths.setdefault(route.path_format, {})[method.lower()] = operation
+    # All at once, so that two dialects' classes of one name are kept apart.
+    references, schemas = msgspec.json.schema_components([body for body, _ in bodies], ref_template=REFERENCE)
+    for (_, content), reference in zip(bodies, references, strict=True):
+        content["schema"] = reference
     for schema in schemas.values():
         if "model" in schema["properties"]:
             schema["properties"]["model"] = {"enum": app.state.service.config.served_model_name}
@@ -79,9 +80,14 @@ def describe(app: Litestar) -> Json:
         "openapi": "3.1.0",
         "info": {"title": "draftwood", "version": version("draftwood")},
         "paths": paths,
-        "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
-        "security": [{}, {"key": []}],
+        "components": {"schemas": schemas, "securitySchemes": KEYS},
+        "security": [{}, *({name: []} for name in KEYS)],
     }
+
+
+def responses(path: str) -> Json:
+    error = {"application/json": {"schema": dialect_at(path).error_schema}}
+    return {"200": {"description": "Success"}, "default": {"description": "An error", "content": error}}
 
 
 def summarize(schema: Json) -> str:
