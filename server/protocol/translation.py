@@ -46,7 +46,7 @@ class ChatRequest:
 
     def count_tokens(self, processor: InputProcessor) -> int:
         with self._own_names():
-            return len(processor.tokenizer.encode(processor.render(self._body()), False))
+            return len(processor.chat_tokens(self._body()))
 
     def prepare(self, processor: InputProcessor, model: str) -> ChatFormat:
         with self._own_names():
@@ -134,16 +134,17 @@ class Translation(Format[ChatBody]):
     def frames(self, progress: Progress) -> list[Json]:
         events = self.on_start() if progress.first else []
         logprobs = chat_logprobs(self.choice, progress)["content"] if self.body.logprobs else []
-        for at, piece in enumerate(progress.pieces):
+        deltas = self._chat.deltas(progress)
+        for at in range(len(progress.pieces)):
             self._read_tokens += 1
             self._unclaimed_logprobs += logprobs[at : at + 1]
-            events += self._read(self._chat._parse(Progress(0, False, pieces=[piece])))
+            events += self._read(deltas[at])
         if progress.finish:
-            events += self._read(self._chat._parse(Progress(0, False, finish=progress.finish)))
+            events += self._read(deltas[-1])
             if self.parts:
                 self.parts[-1].cut = progress.finish == "length"
                 events += self.on_close(self.parts[-1])
-            events += self.on_finish(self._chat._finish(progress) or "stop")
+            events += self.on_finish(self._chat.finish_reason(progress) or "stop")
         return events
 
     def frame(self, value: Json) -> bytes:
