@@ -1,7 +1,9 @@
 """What registering a dialect brings: routes, documents, errors in its own shape, keep-alives, limits and metrics."""
 
-from contextlib import ExitStack
+import socket
+from contextlib import ExitStack, suppress
 
+import httpx
 import jsonschema
 import pytest
 from anthropic.types import ErrorResponse
@@ -32,18 +34,29 @@ ANTHROPIC_TYPES = {
 ENDLESS = {"ignore_eos": True, **say("a", step=1, pause_ms=10)}
 
 
+def is_live(server):
+    assert server.process.poll() is None, server.log()
+    with suppress(httpx.TransportError):
+        return server.http.get("/health/live").is_success
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """With one place, no store, and what each route said while the model loaded."""
     gate = tmp_path_factory.mktemp("gate") / "gate"
     gate.write_text("wait")
     flags = ["--chat-template", TEMPLATE, "--max-num-seqs", 1, "--max-queue", 0, "--response-store-mb", 0]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
     with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
         patch.setenv(scripted_engine.GATE_VARIABLE, str(gate))
-        running = serve(scripted_engine.MODEL, *flags, key="secret", command=toy_dialect.COMMAND, wait=False)
+        running = serve(
+            scripted_engine.MODEL, *flags, "--port", port, key="secret", command=toy_dialect.COMMAND, wait=False
+        )
         server = stack.enter_context(running)
-        server.connect(server.wait_for_log(r"(http://127\S+?:\d+)")[1])
         patch.undo()
+        server.connect(f"http://127.0.0.1:{port}")
+        wait_until(lambda: is_live(server))
         server.while_loading = {path: server.http.post(path, json=body) for path, body in ASKED.items()}
         gate.write_text("go")
         wait_until(lambda: server.http.get("/health").is_success)
