@@ -26,7 +26,10 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     path.touch()
     mode = path.stat().st_mode
-    save_file(tensors, path, {"format": "pt"})
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise UserError(f"cannot write {path}: {error}") from None
     path.chmod(mode)  # safetensors ignores the umask, which would hide the file from a server's own user
 
 

@@ -1,6 +1,5 @@
 """One distillation, from prompts to a draft with its card."""
 
-import gc
 import time
 from dataclasses import asdict
 from importlib.metadata import version
@@ -16,14 +15,17 @@ from draftwood.drafts.eagle3.config import Eagle3Checkpoint, default_aux_layers
 from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.text.tokenizer import Tokenizer
-from draftwood.training.data.collect import collect, split
+from draftwood.training.data.collect import Collector
+from draftwood.training.data.disk import DiskBudget
 from draftwood.training.data.jobs import Jobs
 from draftwood.training.data.prompts import read_conversations
 from draftwood.training.data.shards import Entry, Shards
 from draftwood.training.monitor import Monitor
 from draftwood.training.objective import Acceptance, Objective
+from draftwood.training.optimizer import checkpoint_bytes
 from draftwood.training.plan import Plan
-from draftwood.training.student import Student, starting_draft
+from draftwood.training.rounds import Rounds
+from draftwood.training.student import Statistics, Student, new_head_config, starting_draft
 from draftwood.training.trainer import Trainer
 from draftwood.training.workspace import Workspace, refuse_to_overwrite
 
@@ -34,7 +36,7 @@ def distill(plan: Plan, started: float | None = None) -> None:
     workspace = Workspace(plan.out, started or time.monotonic())
     given = read_conversations(plan.prompts, plan.encoding) if plan.prompts else []
     accelerator = start_accelerator(plan)
-    target, recipe, threads = Checkpoint.open(plan.model), plan.recipe, torch.get_num_threads()
+    target, recipe = Checkpoint.open(plan.model), plan.recipe
     jobs = Jobs(given, Tokenizer.load(plan.model, plan.chat_template), recipe, plan.use_answers)
     jobs.check(plan.model, target.architecture.vocab_size)
     base = starting_draft(plan, target)
@@ -51,23 +53,23 @@ def distill(plan: Plan, started: float | None = None) -> None:
             if plan.wandb:
                 monitor.connect(plan.wandb, plan.out, asdict(recipe) | {"model": target.name})
         accelerator.wait_for_everyone()
-        if not workspace.record.get("captured"):
-            collect(plan, jobs, shards, aux_layers, target.architecture.hidden_size, accelerator, workspace, monitor)
-            gc.collect()  # the engine's weights and pages
-            torch.set_num_threads(threads)  # a CPU engine leaves torch with one
-            accelerator.free_memory()
-            accelerator.wait_for_everyone()
-            if accelerator.is_main_process:
-                workspace.note(captured=True, capture_cpu_s=workspace.cpu_s)
+        workspace.reload()
+        config = base.config if base else new_head_config(target, recipe)
+        width = len(aux_layers) * target.architecture.hidden_size
+        state_head = (config.target_hidden_size, config.hidden_size)
+        size = checkpoint_bytes([*config.shapes().values(), state_head], recipe.optimizer)
+        disk = DiskBudget.of(plan, jobs, shards, width, size)
+        monitor.say(str(disk))
+        rounds = Rounds(Collector(plan, jobs, shards, aux_layers, width, disk, accelerator, workspace, monitor))
 
-        entries, held_out = split(shards, jobs)
-        monitor.say(f"training on {len(entries)} answers of {sum(e.answer_tokens for e in entries)} tokens in all")
-        torch.set_flush_denormal(True)  # sharp softmaxes underflow, which slows a CPU's products severalfold
-        student = Student(plan, target, base, entries, accelerator.device)
+        entries, held_out = rounds.current()
+        data = Statistics.of(entries or held_out, config.vocab_size)
+        data = Statistics(data.sample, *workspace.once("statistics", lambda: (data.scale, data.counts)))
+        student = Student(plan, target, base, data, accelerator.device)
         vocabulary, head = student.frequent.to(accelerator.device), student.head
         objective = Objective(recipe, head.label_temperature, vocabulary, head.config.vocab_size)
         trainer = Trainer(student.model, objective, recipe, accelerator, workspace, monitor)
-        trainer.run(entries, held_out, student.learning_rate)
+        rounds.train(trainer, student.learning_rate)
 
         before, after = (Acceptance(trainer.progress.measured[at]) for at in (0, -1))
         if base and after.chain_tokens < before.chain_tokens:
@@ -78,7 +80,7 @@ def distill(plan: Plan, started: float | None = None) -> None:
             card = {
                 "target": {"name": target.name, "fingerprint": source["weights"]},
                 "made_by": f"draftwood distill {version('draftwood')}",
-                "data": describe_data(plan, entries, shards),
+                "data": describe_data(plan, held_out, shards),
                 "recipe": asdict(recipe),
                 "run": describe_run(trainer, accelerator, workspace),
                 "lineage": lineage_of(base),
@@ -111,12 +113,13 @@ def adapter_of(target: Checkpoint) -> str | None:
     return target.name if target.adapted else None
 
 
-def describe_data(plan: Plan, entries: list[Entry], shards: Shards) -> dict[str, Any]:
+def describe_data(plan: Plan, held_out: list[Entry], shards: Shards) -> dict[str, Any]:
+    captured = shards.captured()
     return {
         "prompts": plan.prompts.name if plan.prompts else "written by the target",
         "answers": "the file's own, where it has them" if plan.use_answers else "written by the target",
-        "answer_count": len(entries),
-        "answer_tokens": sum(entry.answer_tokens for entry in entries),
+        "answer_count": len(captured) - len(held_out),
+        "answer_tokens": sum(captured.values()) - sum(entry.answer_tokens for entry in held_out),
         "capture_cpu_s": round(shards.cpu_s()),
     }
 
@@ -124,6 +127,7 @@ def describe_data(plan: Plan, entries: list[Entry], shards: Shards) -> dict[str,
 def describe_run(trainer: Trainer, accelerator: Accelerator, workspace: Workspace) -> dict[str, Any]:
     return {
         "steps": trainer.progress.step,
+        "rounds": workspace.record.get("round", 1),
         "trained_tokens": trainer.progress.tokens,
         "device": torch.cuda.get_device_name() if accelerator.device.type == "cuda" else "cpu",
         "processes": accelerator.num_processes,

@@ -6,11 +6,15 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig
 
 from draftwood.drafts.eagle3.config import Eagle3Checkpoint
 from draftwood.spec.models.rope import Rope
 from draftwood.training.data.batches import Batch
+
+# Not cuDNN's, which plans each new shape for half a second, and here every example has a shape of its own.
+ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Depth(NamedTuple):
@@ -117,6 +121,7 @@ class TrainableEagle3(nn.Module):
         return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
 
 
+@sdpa_kernel(ATTENTION_BACKENDS)
 def attend(queries: Tensor, roots: Tensor, context: Tensor, own: Tensor, lengths: list[int]) -> Tensor:
     """A chain sees its example's true keys up to its root, and then only those that it made itself."""
     device, start, parts = queries.device, 0, []
@@ -129,8 +134,10 @@ def attend(queries: Tensor, roots: Tensor, context: Tensor, own: Tensor, lengths
         if len(at):
             before = torch.arange(start, start + len(true), device=device) <= at[:, None]
             seen = torch.cat([before, torch.eye(len(at), dtype=torch.bool, device=device).repeat(1, len(made))], 1)
-            keys, values = torch.cat([true, made.flatten(0, 1)]).permute(1, 2, 0, 3)[:, None]
-            mixed = F.scaled_dot_product_attention(query.transpose(0, 1)[None], keys, values, seen, enable_gqa=True)
+            # The one fused CUDA kernel left that takes a mask needs a KV head for each query head.
+            both = torch.cat([true, made.flatten(0, 1)]).repeat_interleave(query.shape[1] // true.shape[2], 2)
+            keys, values = both.permute(1, 2, 0, 3)[:, None]
+            mixed = F.scaled_dot_product_attention(query.transpose(0, 1)[None], keys, values, seen)
             parts.append(mixed[0].transpose(0, 1).flatten(1))
         start += len(true)
     return torch.cat(parts)

@@ -1,6 +1,7 @@
 """Matrices step along their whitened momentum, which trains a head much further than AdamW on the same tokens."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -47,6 +48,14 @@ def shampoo(update: Tensor, gradient: Tensor, state: dict[str, Any]) -> Tensor:
     if "rows_root" in state:
         update = state["rows_root"] @ update
     return update @ state["columns_root"] if "columns_root" in state else update
+
+
+def checkpoint_bytes(shapes: Collection[tuple[int, ...]], kind: str) -> int:
+    """Of weights of these shapes and the optimizer's state for them."""
+    whitened = [
+        side for shape in shapes for side in shape if kind == "shampoo" and len(shape) > 1 and side <= LONGEST_SIDE
+    ]
+    return 8 * (sum(map(math.prod, shapes)) + sum(side**2 for side in whitened))
 
 
 class MatrixOptimizer(torch.optim.Optimizer):

@@ -34,6 +34,7 @@ class Recipe:
     label_tokens: int = 16
     quantize: str = "none"  # the target's weights
     running_requests: int = 48
+    disk_gb: float = 50  # for shards at once; more data is captured and trained on in rounds
 
     epochs: float = 4  # training stops here
     batch_tokens: int = 1280  # answer tokens in a step, in each process

@@ -4,7 +4,7 @@ import math
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from draftwood.drafts.eagle3.checkpoint import (
     save_head,
     weights_digest,
 )
-from draftwood.drafts.eagle3.config import Eagle3Checkpoint, new_config
+from draftwood.drafts.eagle3.config import Eagle3Checkpoint, Eagle3Config, new_config
 from draftwood.drafts.shipped import shipped_draft
 from draftwood.drafts.weights_file import write_tensors
 from draftwood.spec.errors import UserError
@@ -28,6 +28,7 @@ from draftwood.training.data.batches import Batch
 from draftwood.training.data.shards import Entry, count_answer_tokens, read_example
 from draftwood.training.model import TrainableEagle3
 from draftwood.training.plan import Plan
+from draftwood.training.recipe import Recipe
 from draftwood.training.start import feature_scale, random_weights, structured_weights
 
 SAMPLE_ANSWERS = 64
@@ -46,16 +47,33 @@ def starting_draft(plan: Plan, target: Checkpoint) -> Eagle3Checkpoint | None:
     return base
 
 
+def new_head_config(target: Checkpoint, recipe: Recipe) -> Eagle3Config:
+    config = new_config(target.architecture, recipe.rope_theta, recipe.max_positions)
+    return replace(config, intermediate_size=math.ceil(recipe.mlp_share * config.intermediate_size))
+
+
+class Statistics(NamedTuple):
+    """Of the data that a run starts with."""
+
+    sample: Batch
+    scale: Tensor  # see `feature_scale`
+    counts: Tensor  # of each token in the completions
+
+    @classmethod
+    def of(cls, entries: list[Entry], vocab_size: int) -> "Statistics":
+        sample = Batch.of([read_example(entry) for entry in entries[:SAMPLE_ANSWERS]], torch.device("cpu"))
+        return cls(sample, feature_scale(sample), count_answer_tokens(entries, vocab_size))
+
+
 class Student:
     def __init__(
-        self, plan: Plan, target: Checkpoint, base: Eagle3Checkpoint | None, entries: list[Entry], device: torch.device
+        self, plan: Plan, target: Checkpoint, base: Eagle3Checkpoint | None, data: Statistics, device: torch.device
     ) -> None:
         self.plan, self.base, recipe = plan, base, plan.recipe
         torch.manual_seed(recipe.seed)
         own = base.weights if base else {}
         embedding = own["embed_tokens"] if "embed_tokens" in own else target.embedding()
-        sample = Batch.of([read_example(entry) for entry in entries[:SAMPLE_ANSWERS]], torch.device("cpu"))
-        scale, counts = feature_scale(sample), count_answer_tokens(entries, len(embedding))
+        sample, scale, counts = data
         if base and "lm_head" in own:
             output = own["lm_head"].new_zeros(len(embedding), base.config.hidden_size)
             output[base.vocabulary] = own["lm_head"]
@@ -67,8 +85,7 @@ class Student:
             self.frequent = by_frequency(counts, base.vocabulary, float(known))
             self.head = base if "lm_head" in own else replace(base, vocabulary=self.frequent)
         else:
-            config = new_config(target.architecture, recipe.rope_theta, recipe.max_positions)
-            config = replace(config, intermediate_size=math.ceil(recipe.mlp_share * config.intermediate_size))
+            config = new_head_config(target, recipe)
             norm = target.tensor(f"{target.architecture.norm.module}.weight")
             self.frequent = by_frequency(counts, torch.arange(len(counts)), 1000)
             if recipe.structured_start:

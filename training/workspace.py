@@ -3,7 +3,7 @@
 import json
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ from draftwood.spec.errors import UserError
 from draftwood.spec.files import check_version, read_json
 from draftwood.training.atomic import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no rounds
+MAY_CHANGE = ("disk_gb",)  # settings that a resumed run need not repeat
 FRESH = {"wall_s": 0.0, "cpu_s": 0.0}
 RESULTS = (CARD_FILE, "config.json", "model.safetensors")
 
@@ -34,19 +35,21 @@ class Workspace:
         """`started` is this attempt's start, by `time.monotonic`."""
         self.out, self.folder = out, out / "unfinished"
         self._run_file, self._state_file = self.folder / "run.json", self.folder / "checkpoint.pt"
+        self.start = self.folder / "start"  # what was worked out from the first round's data
         self._lock = FileLock(self.folder / "lock", timeout=0)
         self._started, self._started_cpu_s = started, time.process_time()
         self.record: dict[str, Any] = dict(FRESH)
         if self._run_file.exists():
             self.record = read_json(self._run_file)
             check_version(self.record, FORMAT_VERSION, self._run_file)
-        self._earlier = dict(self.record)
+        self._earlier, self._writes = dict(self.record), False
 
     @contextmanager
     def held(self, settings: dict[str, Any], main_process: bool) -> Iterator[None]:
         """Start a run here, or check that this is the run that was started."""
         try:
             if main_process:
+                self._writes = True
                 self._claim(settings)
             yield
         finally:
@@ -64,8 +67,9 @@ class Workspace:
             shutil.rmtree(self.folder / "data", ignore_errors=True)
             if self.record.get("settings") != settings:
                 self.record, self._earlier = dict(FRESH), dict(FRESH)
+                shutil.rmtree(self.start, ignore_errors=True)
         for name, value in self.record.setdefault("settings", settings).items():
-            if settings.get(name) != value:
+            if settings.get(name) != value and name not in MAY_CHANGE:
                 raise UserError(
                     f"the unfinished run in {self.out} has {name}={value}, not {settings.get(name)}; "
                     f"repeat its command to resume it, or delete {self.folder} to start again"
@@ -82,17 +86,34 @@ class Workspace:
         return self._earlier["cpu_s"] + time.process_time() - self._started_cpu_s
 
     def note(self, **facts: Any) -> None:
+        """Every process keeps the record, and the main one writes it."""
         self.record |= {"format_version": FORMAT_VERSION, "wall_s": self.wall_s, "cpu_s": self.cpu_s, **facts}
-        with replacing(self._run_file) as partial:
-            partial.write_text(json.dumps(self.record, indent=2))
+        if self._writes:
+            with replacing(self._run_file) as partial:
+                partial.write_text(json.dumps(self.record, indent=2))
+
+    def reload(self) -> None:
+        """Take up the main process's record, which claiming may have started afresh."""
+        self.record = read_json(self._run_file)
 
     def save(self, state: dict[str, Any]) -> None:
-        with replacing(self._state_file) as partial:
-            torch.save(state, partial)
+        if self._writes:
+            _save(state, self._state_file)
         self.note()
 
     def load(self) -> dict[str, Any] | None:
         return torch.load(self._state_file, "cpu", weights_only=True) if self._state_file.exists() else None
+
+    def once(self, name: str, make: Callable[[], Any]) -> Any:
+        """Tensors that later attempts cannot make again, since the shards that they came from are gone by then."""
+        path = self.start / f"{name}.pt"
+        if path.exists():
+            return torch.load(path, "cpu", weights_only=True)
+        value = make()
+        if self._writes:
+            self.start.mkdir(exist_ok=True)
+            _save(value, path)
+        return value
 
     def staging(self) -> Path:
         """An empty folder for the result."""
@@ -106,3 +127,8 @@ class Workspace:
             path.replace(self.out / path.name)
         self._lock.release()
         shutil.rmtree(self.folder)
+
+
+def _save(value: Any, path: Path) -> None:
+    with replacing(path) as partial, partial.open("wb") as file:  # given a path, torch would not say why it failed
+        torch.save(value, file)

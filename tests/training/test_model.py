@@ -115,3 +115,16 @@ def test_captured_features_and_labels_are_transformers_through_preemption(target
         assert ((features - states).norm(dim=1) / states.norm(dim=1)).max() < 0.05
         logprobs = result.logits[0, -len(label_ids) - 1 : -1].log_softmax(1).gather(1, label_ids.long())
         assert (logprobs - label_logprobs).abs().mean() < 0.05
+
+
+def test_attention_never_goes_to_cudnn_and_suits_the_memory_efficient_kernel(target, monkeypatch):
+    attention, seen = torch.nn.functional.scaled_dot_product_attention, set()
+
+    def watched(query, keys, *rest):
+        cuda = torch.backends.cuda
+        seen.add((cuda.cudnn_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), query.shape[1] == keys.shape[1]))
+        return attention(query, keys, *rest)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    unroll(random_head(target), target, Batch.of([example(9, 7)], CPU))
+    assert seen == {(False, True, True)}

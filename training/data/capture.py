@@ -13,8 +13,10 @@ from draftwood.spec.scheduling.request import Request
 from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.spec.speculation.drafter import Commit
 from draftwood.training.data.conversation import Conversation
-from draftwood.training.data.jobs import Jobs
+from draftwood.training.data.jobs import OWN_PROMPT_TOKENS, Jobs
 from draftwood.training.data.shards import Example
+
+SHORTEST_CUT_TOKENS = 16
 
 
 @dataclass
@@ -45,6 +47,30 @@ class Capture:
         self.recordings: dict[str, Recording] = {}
         engine.observers.append(self)
 
+    @property
+    def has_room(self) -> bool:
+        """Whether another job can run to its end without one being preempted and computed again."""
+        recipe, info = self.jobs.recipe, self.engine.info
+        tokens = sum(len(r.features) for r in self.recordings.values() if r.features is not None)
+        return len(self.recordings) < recipe.running_requests and tokens < 0.9 * info.kv_pages * info.page_tokens
+
+    @property
+    def tokens_under_way(self) -> int:
+        return sum(len(recording.labels) for recording in self.recordings.values())
+
+    @property
+    def bytes_under_way(self) -> int:
+        """The most that the running jobs will store."""
+        recipe = self.jobs.recipe
+        unwritten = 2 * OWN_PROMPT_TOKENS + recipe.max_answer_tokens  # with a template around the prompt
+        rows = sum(unwritten if r.features is None else len(r.features) for r in self.recordings.values())
+        return rows * (2 * self.width + 6 * recipe.label_tokens + 4)
+
+    @property
+    def worth_keeping(self) -> int:
+        """How many of the running jobs are far enough along to be trained on as they are."""
+        return sum(len(recording.labels) >= SHORTEST_CUT_TOKENS for recording in self.recordings.values())
+
     def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
         features = torch.cat([states[layer].bfloat16() for layer in self.aux_layers], 1).cpu()
         for sequence, start, rows in commits:
@@ -74,6 +100,14 @@ class Capture:
             if recording.features is None:
                 self._answer(recording.job, self.jobs.written(recording.job, recording.tokens))
             elif example := recording.example():
+                yield recording.job, example
+
+    def stop(self) -> Iterator[tuple[int, Example]]:
+        """End every job now, and yield what there is of those worth keeping."""
+        recordings, self.recordings = self.recordings, {}
+        for name, recording in recordings.items():
+            self.engine.abort(name)
+            if len(recording.labels) >= SHORTEST_CUT_TOKENS and (example := recording.example()):
                 yield recording.job, example
 
     def _answer(self, job: int, conversation: Conversation) -> None:

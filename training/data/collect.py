@@ -1,84 +1,130 @@
-"""The first half of a run: fill the shards, until the prompts, the tokens or the minutes run out."""
+"""The first half of a round: fill the shards, until the prompts, the tokens, the minutes or the disk run out."""
 
-import shutil
+import gc
+from collections.abc import Iterable
+from dataclasses import dataclass
 
+import torch
 from accelerate import Accelerator
 
 from draftwood.drafts.loader import build_engine
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.training.data.capture import Capture
+from draftwood.training.data.disk import DiskBudget
 from draftwood.training.data.jobs import Jobs
-from draftwood.training.data.shards import SHARD_BYTES, Entry, Shards
+from draftwood.training.data.shards import Entry, Example, Shards
 from draftwood.training.monitor import Monitor
 from draftwood.training.plan import Plan
 from draftwood.training.workspace import Workspace
 
-SPARE_DISK_BYTES = 2**30 + SHARD_BYTES  # for checkpoints, and for the rest of the machine
+LEAST_ANSWERS = 4  # in each process, however little time or disk there is
+HELD_OUT_ONE_IN = 6  # at most, since a slow target may answer few more prompts than the recipe holds out
 
 
-def collect(
-    plan: Plan,
-    jobs: Jobs,
-    shards: Shards,
-    aux_layers: tuple[int, ...],
-    hidden_size: int,
-    accelerator: Accelerator,
-    workspace: Workspace,
-    monitor: Monitor,
-) -> None:
+@dataclass
+class Collector:
     """Each process answers its own share of the jobs, with an engine of its own."""
-    recipe, rank, ranks = plan.recipe, accelerator.process_index, accelerator.num_processes
-    earlier = {entry.job: entry.answer_tokens for entry in shards.index()}
-    accelerator.wait_for_everyone()  # nobody writes until all have looked
-    tokens, answers = sum(earlier.values()), len(earlier)
-    waiting = (job for job in jobs.numbers() if job % ranks == rank and job not in earlier)
 
-    def done(tokens_under_way: int = 0) -> float:
-        by_clock = workspace.wall_s / (recipe.minutes * 60 * recipe.capture_share) if recipe.minutes else 0
-        return max(by_clock, (tokens + tokens_under_way * ranks) / recipe.answer_tokens)
+    plan: Plan
+    jobs: Jobs
+    shards: Shards
+    aux_layers: tuple[int, ...]
+    state_width: int
+    disk: DiskBudget
+    accelerator: Accelerator
+    workspace: Workspace
+    monitor: Monitor
+    tokens: int = 0  # of the completions of all rounds; another process is taken to have done as much as this one
+    answers: int = 0
 
-    if earlier:
-        monitor.say(f"{answers} answers were captured before")
-    if (done() >= 1 and answers > jobs.held_out) or (job := next(waiting, None)) is None:
-        return
-    config = EngineConfig(
-        model=plan.model,
-        draft="off",  # a full batch leaves no rows to spare
-        quantize=recipe.quantize,
-        device=str(accelerator.device) if accelerator.device.type == "cuda" else "cpu",
-        threads=plan.threads,
-        kv_cache_gb=plan.kv_cache_gb,
-        max_num_seqs=recipe.running_requests,
-    )
-    capture, full = Capture(build_engine(config), jobs, aux_layers, len(aux_layers) * hidden_size), False
-    while True:
-        # Held-out prompts come first, so however little time there is, go on until there is something to train on.
-        while job is not None and len(capture.recordings) < recipe.running_requests:
-            under_way = sum(len(recording.labels) for recording in capture.recordings.values())
-            if (full or done(under_way) >= 1) and job >= 2 * jobs.held_out + ranks:
-                job = None
+    def capture_round(self) -> float:
+        """Returns the share of the run that is over once this round has been trained on."""
+        accelerator, threads = self.accelerator, torch.get_num_threads()
+        torch.set_flush_denormal(False)  # training sets it, and the engine's results must not depend on the round
+        self.shards.restart_clock()
+        full = self._fill()
+        gc.collect()  # the engine's weights and pages
+        torch.cuda.empty_cache()
+        torch.set_num_threads(threads)  # a CPU engine leaves torch with one
+        accelerator.wait_for_everyone()
+        self._count()
+        votes = torch.tensor([float(full), self._done()], device=accelerator.device)
+        any_full, done = accelerator.reduce(votes, "mean").tolist()
+        if any_full and self.disk.kept:
+            self.monitor.say(f"the disk of {self.shards.folder} is nearly full, so capture ends early")
+        return min(done, 1.0) if any_full and not self.disk.kept else 1.0
+
+    def _fill(self) -> bool:
+        """Returns whether it was the disk that ran out."""
+        rank, ranks = self.accelerator.process_index, self.accelerator.num_processes
+        earlier, room_bytes = self._count(), (self.disk.shard_bytes - self.shards.size_bytes()) / ranks
+        self.accelerator.wait_for_everyone()  # nobody writes until all have looked
+        waiting = (job for job in self.jobs.numbers() if job % ranks == rank and job not in earlier)
+        wanted = LEAST_ANSWERS - (len(self.shards.index()) - len(self.workspace.record.get("held_out", ()))) // ranks
+        if earlier and "held_out" not in self.workspace.record:
+            self.monitor.say(f"{len(earlier)} answers were captured before")
+        if (job := next(waiting, None)) is None or (wanted <= 0 and self._spent() >= 1):
+            return False
+        capture = Capture(build_engine(self._engine_config()), self.jobs, self.aux_layers, self.state_width)
+        while True:
+            while job is not None and capture.has_room:
+                spent = self._spent(capture.tokens_under_way * ranks) >= 1 or capture.bytes_under_way >= room_bytes
+                if spent and len(capture.recordings) >= wanted:
+                    break
+                capture.start(job)
+                job = next(waiting, None)
+            if not capture.recordings:
                 break
-            capture.start(job)
-            job = next(waiting, None)
-        if not capture.recordings:
-            break
-        for finished, example in capture.step():
-            tokens, answers = tokens + len(example.label_ids) * ranks, answers + ranks
-            if shards.add(finished, example):
-                if accelerator.is_main_process:
-                    workspace.note()
-                if not full and (full := shutil.disk_usage(shards.folder).free < SPARE_DISK_BYTES):
-                    monitor.say(f"the disk of {shards.folder} is nearly full, so capture ends early")
-        by_prompts = 0 if jobs.endless else answers / len(jobs.given)
-        monitor.progress(f"capturing: {answers} answers, {tokens} tokens", min(1.0, max(done(), by_prompts)))
-    shards.flush()
+            late = self._by_clock() >= 1 and capture.worth_keeping >= wanted
+            finished = list(capture.stop() if late else capture.step())
+            self._keep(finished)
+            wanted -= len(finished)
+            room_bytes -= sum(tensor.nbytes for _, example in finished for tensor in example)
+        self.shards.flush()
+        return job is not None and self._spent() < 1
+
+    def _keep(self, finished: Iterable[tuple[int, Example]]) -> None:
+        ranks = self.accelerator.num_processes
+        for job, example in finished:
+            self.tokens += len(example.label_ids) * ranks
+            self.answers += ranks
+            if self.shards.add(job, example):
+                self.workspace.note()
+        self.monitor.progress(f"capturing: {self.answers} answers, {self.tokens} tokens", min(1.0, self._done()))
+
+    def _count(self) -> dict[int, int]:
+        captured = self.shards.captured()
+        self.tokens, self.answers = sum(captured.values()), len(captured)
+        return captured
+
+    def _by_clock(self) -> float:
+        recipe, capture_s = self.plan.recipe, self.workspace.wall_s - self.workspace.record.get("training_s", 0)
+        return capture_s / (recipe.minutes * 60 * recipe.capture_share) if recipe.minutes else 0
+
+    def _spent(self, tokens_under_way: int = 0) -> float:
+        return max(self._by_clock(), (self.tokens + tokens_under_way) / self.plan.recipe.answer_tokens)
+
+    def _done(self) -> float:
+        return max(self._spent(), 0 if self.jobs.endless else self.answers / len(self.jobs.prompt_lengths))
+
+    def _engine_config(self) -> EngineConfig:
+        plan, device = self.plan, self.accelerator.device
+        return EngineConfig(
+            model=plan.model,
+            draft="off",  # a full batch leaves no rows to spare
+            quantize=plan.recipe.quantize,
+            device=str(device) if device.type == "cuda" else "cpu",
+            threads=plan.threads,
+            kv_cache_gb=plan.kv_cache_gb,
+            max_num_seqs=plan.recipe.running_requests,
+        )
 
 
-def split(shards: Shards, jobs: Jobs) -> tuple[list[Entry], list[Entry]]:
-    """The answers to train on, and the held-out ones."""
-    entries = shards.index()
-    held_out = [entry for entry in entries if entry.job < jobs.held_out] or entries[:1]
-    if len(entries) <= len(held_out):
+def count_held_out(entries: list[Entry], jobs: Jobs, capped: bool) -> int:
+    """How many of the first round's entries, from the first on, are never trained on."""
+    count = sum(entry.job < jobs.held_out for entry in entries)
+    count = max(1, min(count, len(entries) // HELD_OUT_ONE_IN) if capped else count)
+    if len(entries) <= count:
         raise UserError("too few answers to train on: they need at least two tokens each")
-    return entries[len(held_out) :], held_out
+    return count

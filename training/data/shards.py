@@ -71,10 +71,36 @@ class Shards:
             save_file(tensors, partial, about)
         self._pending, self._cpu_s = {}, time.process_time()
 
+    def restart_clock(self) -> None:
+        """What the process did until now was not capture."""
+        self._cpu_s = time.process_time()
+
     def index(self) -> list[Entry]:
         counts = ((path, json.loads(about["answer_tokens"])) for path, about in self._headers().items())
         entries = (Entry(path, int(job), count) for path, jobs in counts for job, count in jobs.items())
         return sorted(entries, key=lambda entry: entry.job)
+
+    def captured(self) -> dict[int, int]:
+        """The answer tokens of every job that was ever captured here, retired or not."""
+        lists = (about.get(name, "{}") for about in self._headers().values() for name in ("answer_tokens", "retired"))
+        return {int(job): count for jobs in lists for job, count in json.loads(jobs).items()}
+
+    def retire(self, keep: list[Entry]) -> None:
+        """Free the disk that all other answers take. A shard's header stays, so that they are not captured again."""
+        for path, about in self._headers().items():
+            stored, kept = json.loads(about["answer_tokens"]), [entry for entry in keep if entry.shard == path]
+            if len(kept) == len(stored):
+                continue
+            tensors = {f"{e.job}.{name}": t for e in kept for name, t in read_example(e)._asdict().items()}
+            staying = {str(entry.job): stored.pop(str(entry.job)) for entry in kept}
+            retired = json.loads(about.get("retired", "{}")) | stored
+            with replacing(path) as partial:
+                save_file(
+                    tensors, partial, about | {"answer_tokens": json.dumps(staying), "retired": json.dumps(retired)}
+                )
+
+    def size_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.glob("[0-9]*.safetensors"))
 
     def cpu_s(self) -> float:
         """The processor time that capturing all of this took."""
