@@ -66,7 +66,8 @@ def describe(app: Litestar) -> Json:
                 parameter = {"in": "path", "required": True, "schema": {"type": "string"}}
                 operation["parameters"] = [{"name": name, **parameter} for name in names]
             if body := handler.opt.get("body"):
-                bodies.append((body, content := {}))
+                content: Json = {}
+                bodies.append((body, content))
                 operation["requestBody"] = {"required": True, "content": {"application/json": content}}
             paths.setdefault(route.path_format, {})[method.lower()] = operation
     # All at once, so that two dialects' classes of one name are kept apart.

@@ -14,6 +14,7 @@ from draftwood.server.protocol.input_processor import InputProcessor
 from draftwood.server.protocol.translation import Part, Translation, parse_arguments
 
 SIGNATURE = "unsigned"  # it is never checked, but clients send back only thinking that has one
+UNFILLED: dict[str, Json] = {"reasoning": {"signature": ""}, "text": {}, "call": {"input": {}}}
 
 
 class MessagesFormat(Translation):
@@ -28,7 +29,7 @@ class MessagesFormat(Translation):
         return [{"type": "message_start", "message": {**self._head, "content": [], **self._stop, "usage": usage}}]
 
     def on_open(self, part: Part) -> list[Json]:
-        block = content_block(part) | {"reasoning": {"signature": ""}, "call": {"input": {}}}.get(part.kind, {})
+        block = content_block(part) | UNFILLED[part.kind]
         return [{"type": "content_block_start", "index": part.index, "content_block": block}]
 
     def on_text(self, part: Part, text: str, logprobs: list[Json]) -> list[Json]:

@@ -113,8 +113,8 @@ def settings(request: ResponsesRequest) -> Json:
     body = request.body
     text = body.text or TextConfig()
     tools = [tool for tool in body.tools if tool.type in (*CALLABLE, "namespace")]
-    repeated = ("instructions", "previous_response_id", "store", "max_output_tokens", "tool_choice")
-    repeated += ("parallel_tool_calls", "top_logprobs", "metadata", "background")
+    repeated = ["instructions", "previous_response_id", "store", "max_output_tokens", "tool_choice"]
+    repeated += ["parallel_tool_calls", "top_logprobs", "metadata", "background"]
     return {name: getattr(body, name) for name in repeated} | {
         "tools": msgspec.to_builtins(tools),
         "reasoning": msgspec.structs.asdict(body.reasoning or Reasoning()),

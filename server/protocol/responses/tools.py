@@ -85,6 +85,8 @@ def chat_tool_choice(choice: str | Json, only_hosted: bool) -> str | Json:
 
 def named(choice: object) -> Json:
     match choice:
-        case {"name": str(name), **rest}:
-            return {"type": "function", "function": {"name": chat_name(rest.get("namespace"), name)}}
+        case {"name": str(name), "namespace": str(namespace)}:
+            return {"type": "function", "function": {"name": chat_name(namespace, name)}}
+        case {"name": str(name)}:
+            return {"type": "function", "function": {"name": name}}
     raise RequestError("tool_choice must give the tool's name", "tool_choice")
