@@ -4,17 +4,15 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from itertools import zip_longest
 from typing import Any, overload
 
 import msgspec
 
-from draftwood.server.protocol.bodies import GenerateBody
+from draftwood.completion import ChatJob, Completion, PromptJob
 from draftwood.server.protocol.choice import Choice
-from draftwood.server.protocol.generate import plain_choice
 from draftwood.server.protocol.input_processor import InputProcessor
-from draftwood.server.protocol.json_body import convert
 from draftwood.spec.config import DEFAULT_MODEL, EngineConfig
 from draftwood.spec.errors import RequestError, UserError
 from draftwood.spec.models.sources import tokenizer_source
@@ -25,16 +23,6 @@ from draftwood.verify_kernels.errors import UnsupportedError
 Prompt = str | list[int]
 Chat = Sequence[Mapping[str, Any]]
 Propose = Callable[[list[int]], Mapping[int, float]]
-NOT_OPTIONS = frozenset({"model", "prompt", "messages", "stream", "trace", "timeout"})
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    token_ids: list[int]  # an EOS is included
-    sources: list[str]  # who proposed each token: target, head, model, lookup, prediction, or one of `drafters`
-    finish_reason: str  # stop or length
-    prompt_tokens: int
 
 
 class LLM:
@@ -45,6 +33,7 @@ class LLM:
         model: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
         chat_template: str | None = None,
+        allow_special_tokens: bool = False,
         drafters: Mapping[str, Propose] | None = None,
         **settings: Any,
     ) -> None:
@@ -53,7 +42,7 @@ class LLM:
         Each of `drafters` maps the tokens so far to the chance of each token that it expects next.
         """
         config = engine_config({"model": model, **settings})
-        tokenizer = Tokenizer.load(tokenizer_source(config), chat_template)
+        tokenizer = Tokenizer.load(tokenizer_source(config), chat_template, allow_special_tokens)
         # These take seconds to import, so a wrong name is reported first.
         from draftwood.drafts.custom import add_drafters
         from draftwood.drafts.loader import build_engine
@@ -71,55 +60,62 @@ class LLM:
         self._lock = threading.Lock()
 
     @overload
-    def generate(self, prompt: Prompt, **options: Any) -> Completion: ...
+    def generate(self, prompt: Prompt, *, n: None = None, **options: Any) -> Completion: ...
     @overload
-    def generate(self, prompt: Sequence[Prompt], **options: Any) -> list[Completion]: ...
-    def generate(self, prompt: Any, **options: Any) -> Completion | list[Completion]:
-        """Continue a text or a list of token ids, or a list of those in one batch."""
-        return self._complete("prompt", prompt, is_batch(prompt, (str, list, tuple)), options)
+    def generate(self, prompt: Prompt, *, n: int, **options: Any) -> list[Completion]: ...
+    @overload
+    def generate(self, prompt: Sequence[Prompt], *, n: None = None, **options: Any) -> list[Completion]: ...
+    @overload
+    def generate(self, prompt: Sequence[Prompt], *, n: int, **options: Any) -> list[list[Completion]]: ...
+    def generate(self, prompt: Any, **options: Any) -> Any:
+        """Continue a text or a list of token ids, or a list of those in one batch. With `n`, each gets a list."""
+        return self._complete(PromptJob, prompt, is_batch(prompt, (str, list, tuple)), options)
 
     @overload
-    def chat(self, messages: Chat, **options: Any) -> Completion: ...
+    def chat(self, messages: Chat, *, n: None = None, **options: Any) -> Completion: ...
     @overload
-    def chat(self, messages: Sequence[Chat], **options: Any) -> list[Completion]: ...
-    def chat(self, messages: Any, **options: Any) -> Completion | list[Completion]:
-        """Answer a list of messages, or a list of such chats in one batch."""
-        return self._complete("messages", messages, is_batch(messages, (list, tuple)), options)
+    def chat(self, messages: Chat, *, n: int, **options: Any) -> list[Completion]: ...
+    @overload
+    def chat(self, messages: Sequence[Chat], *, n: None = None, **options: Any) -> list[Completion]: ...
+    @overload
+    def chat(self, messages: Sequence[Chat], *, n: int, **options: Any) -> list[list[Completion]]: ...
+    def chat(self, messages: Any, **options: Any) -> Any:
+        """Answer a list of messages, or a list of such chats in one batch. With `n`, each gets a list."""
+        return self._complete(ChatJob, messages, is_batch(messages, (list, tuple)), options)
 
     def stream(self, prompt: Prompt | Chat, **options: Any) -> Iterator[str]:
         """The answer to one prompt or chat, as it comes. Closing the iterator ends the request."""
-        field = "messages" if prompt and is_batch(prompt, (Mapping,)) else "prompt"
-        return self._pieces(self._choice(field, prompt, options))
+        return self._pieces(self._streamed_choice(prompt, options))
 
-    def _stream_tokens(self, messages: Chat, **options: Any) -> Generator[tuple[str, str], None, None]:
-        """For `draftwood chat`: each token's text, and who proposed it."""
-        with closing(self._steps(self._choice("messages", messages, options))) as steps:
-            for pieces, sources in steps:
-                yield from zip_longest(pieces, sources, fillvalue=TARGET)
+    def stream_tokens(self, prompt: Prompt | Chat, **options: Any) -> Generator[tuple[str, str], None, None]:
+        """As `stream`, but a token at a time: the text that became final with it, and who proposed it."""
+        return self._tokens(self._streamed_choice(prompt, options))
 
-    def _choice(self, field: str, prompt: object, options: dict[str, Any]) -> Choice:
-        if wrong := sorted(NOT_OPTIONS & options.keys()):
-            raise RequestError(f"{wrong[0]} is not supported", wrong[0])
-        if isinstance(biases := options.get("logit_bias"), dict):  # JSON's keys are text, and Python's need not be
-            options = options | {"logit_bias": {str(token): bias for token, bias in biases.items()}}
-        return plain_choice(convert({field: prompt, **options}, GenerateBody), self._processor)
+    def _streamed_choice(self, prompt: Prompt | Chat, options: dict[str, Any]) -> Choice:
+        for name, default in (("n", 1), ("logprobs", False)):
+            if options.get(name) not in (None, default):
+                raise RequestError(f"{name} is not supported in a stream; use generate or chat", name)
+        kind = ChatJob if prompt and is_batch(prompt, (Mapping,)) else PromptJob
+        return kind(prompt, options, self._processor).choices[0]
 
-    def _complete(self, field: str, given: Any, batch: bool, options: dict[str, Any]) -> Completion | list[Completion]:
-        choices = [self._choice(field, prompt, options) for prompt in (given if batch else [given])]
+    def _complete(self, kind: type[PromptJob | ChatJob], given: Any, batch: bool, options: dict[str, Any]) -> Any:
+        jobs = [kind(prompt, options, self._processor) for prompt in (given if batch else [given])]
+        choices = [choice for job in jobs for choice in job.choices]
         with self._added(choices):
             for choice in choices:
                 while self._advance(choice):
                     pass
-        results = [
-            Completion(total.text, total.tokens, total.sources, str(total.finish), len(choice.request.prompt))
-            for choice in choices
-            if (total := choice.total)
-        ]
+        results = [job.completions()[0] if options.get("n") is None else job.completions() for job in jobs]
         return results if batch else results[0]
 
     def _pieces(self, choice: Choice) -> Iterator[str]:
         with closing(self._steps(choice)) as steps:
             yield from (text for pieces, _ in steps if (text := "".join(pieces)))
+
+    def _tokens(self, choice: Choice) -> Generator[tuple[str, str], None, None]:
+        with closing(self._steps(choice)) as steps:
+            for pieces, sources in steps:
+                yield from zip_longest(pieces, sources, fillvalue=TARGET)
 
     def _steps(self, choice: Choice) -> Generator[tuple[list[str], list[str]], None, None]:
         """The pieces of text that are new after each step, and their sources."""

@@ -75,7 +75,7 @@ def connect(args: argparse.Namespace) -> Callable[[Messages], Tokens]:
     if url is None:
         from draftwood.llm import LLM
 
-        return partial(LLM(**settings)._stream_tokens, **options)
+        return partial(LLM(**settings).stream_tokens, **options)
     if settings:
         raise UserError(f"{next(iter(settings))} is the server's to choose; leave it out when chatting with a URL")
     key = os.environ.get(KEY_VARIABLE)

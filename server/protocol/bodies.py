@@ -11,6 +11,7 @@ from draftwood.spec.scheduling.request import MAX_LOGPROBS
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+ChoiceCount = Annotated[int, Meta(ge=1, le=limits.MAX_N)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_CHARS)]
@@ -111,7 +112,7 @@ class Generation(Body, kw_only=True):
 
 
 class OpenAIBody(Generation, kw_only=True):
-    n: Annotated[int, Meta(ge=1, le=limits.MAX_N)] = 1
+    n: ChoiceCount = 1
     max_completion_tokens: Positive | None = None
     stream_options: StreamOptions | None = None
     prompt_logprobs: Alternatives | None = None

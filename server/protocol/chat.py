@@ -5,7 +5,7 @@ from draftwood.server.protocol.bodies import ChatBody
 from draftwood.server.protocol.choice import Choice, Progress
 from draftwood.server.protocol.constraints import read_constraint
 from draftwood.server.protocol.input_processor import InputProcessor
-from draftwood.server.protocol.logprobs import chat_logprobs, prompt_logprobs
+from draftwood.server.protocol.logprobs import chat_logprobs, count_alternatives, prompt_logprobs
 from draftwood.server.protocol.rendering import as_tools, render_chat
 from draftwood.server.tools import Delta
 from draftwood.spec.errors import RequestError
@@ -17,8 +17,7 @@ class ChatFormat(OpenAIFormat[ChatBody]):
 
     def translate(self, processor: InputProcessor) -> list[Choice]:
         body = self.body
-        if body.top_logprobs and not body.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        logprobs = count_alternatives(body.logprobs, body.top_logprobs)
         if body.max_tokens == 0:
             raise RequestError("max_tokens must be at least 1", "max_tokens")
         chat, constraint = render_chat(body, processor.tokenizer), read_constraint(body)
@@ -41,7 +40,7 @@ class ChatFormat(OpenAIFormat[ChatBody]):
             chat=True,
             thinking=reply.thinking,
             max_tokens=body.max_completion_tokens or body.max_tokens,
-            logprobs=body.top_logprobs if body.logprobs else None,
+            logprobs=logprobs,
             prompt_logprobs=body.prompt_logprobs,
             grammar=reply.grammar,
         )

@@ -19,7 +19,7 @@ class GenerateFormat(Format[GenerateBody]):
     def translate(self, processor: InputProcessor) -> list[Choice]:
         if self.body.trace and not self.body.stream:
             raise RequestError("trace needs stream to be true", "trace")
-        return [plain_choice(self.body, processor)]
+        return plain_choices(self.body, processor)
 
     def whole(self) -> Json:
         [total] = self.totals
@@ -49,21 +49,24 @@ class GenerateFormat(Format[GenerateBody]):
         return encode(value) + b"\n"
 
 
-def plain_choice(body: GenerateBody, processor: InputProcessor) -> Choice:
-    """One answer to a prompt or a chat, as plain text. The Python API asks for the same."""
+def plain_choices(
+    body: GenerateBody, processor: InputProcessor, n: int = 1, logprobs: int | None = None
+) -> list[Choice]:
+    """Answers to a prompt or a chat, as plain text. The Python API asks for the same."""
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("give either prompt or messages", "prompt")
     if body.max_tokens == 0:
         raise RequestError("max_tokens must be at least 1", "max_tokens")
     chat = render_chat(body, processor.tokenizer) if body.messages else None
     prompt, constraint = processor.encode(chat or cast(str | list[int], body.prompt), body), read_constraint(body)
-    [choice] = processor.choices(
+    return processor.choices(
         body,
         [prompt],
+        n=n,
+        logprobs=logprobs,
         chat=chat is not None,
         thinking=processor.dialect.thinking_after(chat.text) if chat and not constraint else None,
         max_tokens=body.max_tokens,
         grammar=plain_grammar(constraint),
         trace=body.trace,
     )
-    return choice

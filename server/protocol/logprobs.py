@@ -5,10 +5,18 @@ from typing import NamedTuple
 
 from draftwood.server.protocol.base import Json
 from draftwood.server.protocol.choice import Choice, Progress
+from draftwood.spec.errors import RequestError
 from draftwood.spec.outputs import Logprobs
 from draftwood.spec.text.tokenizer import Tokenizer
 
 FLOOR = -9999.0  # JSON has no infinity
+
+
+def count_alternatives(logprobs: bool, top_logprobs: int) -> int | None:
+    """The engine's `logprobs`, from a chat's two fields."""
+    if top_logprobs and not logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    return top_logprobs if logprobs else None
 
 
 def spell(tokenizer: Tokenizer, token: int, opens_text: bool = False) -> str:

@@ -1,4 +1,5 @@
 import io
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,9 @@ from transformers import AutoModelForCausalLM
 
 import draftwood
 from draftwood.cli import main
-from tests.models import SMALL, byte_tokenizer, tiny_model
+from tests.models import SMALL, byte_tokenizer, their_logits, tiny_model
+from tests.server.conftest import TEMPLATE
+from tests.server.tools.families import tool
 
 LIGHT = {"threads": 1, "kv_cache_gb": 0.05}
 GREEDY = {"temperature": 0, "max_tokens": 20}
@@ -47,6 +50,62 @@ def test_batches_streams_and_threads_give_the_answers_of_single_calls(llm):
     assert llm.generate([]) == []
 
 
+def test_n_gives_a_list_for_each_prompt_whose_seeds_count_up(llm):
+    for ask, prompt in ((llm.chat, HI), (llm.generate, "One")):
+        singles = [ask(prompt, max_tokens=8, seed=seed).token_ids for seed in (5, 6, 7)]
+        assert [answer.token_ids for answer in ask(prompt, max_tokens=8, seed=5, n=3)] == singles
+        batch = ask([prompt, prompt], max_tokens=8, seed=5, n=1)
+        assert [[answer.token_ids for answer in answers] for answers in batch] == [singles[:1]] * 2
+
+
+def test_logprobs_are_those_of_transformers(llm, folder):
+    prompt = byte_tokenizer().apply_chat_template(HI, add_generation_prompt=True)["input_ids"]
+    for ask, given in ((llm.chat, HI), (llm.generate, prompt)):
+        answer = ask(given, logprobs=True, top_logprobs=2, **GREEDY)
+        best = their_logits(folder, torch.tensor(prompt + answer.token_ids)).log_softmax(-1).topk(2).values
+        ours = [[other["logprob"] for other in entry["top_logprobs"]] for entry in answer.logprobs]
+        torch.testing.assert_close(torch.tensor(ours), best[len(prompt) - 1 : -1], atol=1e-3, rtol=0)
+        assert (
+            bytes(byte for entry in answer.logprobs for byte in entry["bytes"]).decode(errors="replace") == answer.text
+        )
+        assert ask(given, **GREEDY).logprobs is None
+
+
+def test_a_chat_reasons_calls_a_tool_and_takes_its_own_message_back(folder):
+    thinker = draftwood.LLM(folder, chat_template=TEMPLATE, **LIGHT)
+    zone = {"properties": {"zone": {"const": "UTC"}}, "required": ["zone"], "additionalProperties": False}
+    asked = {"tools": [tool("time", zone)], "reasoning_effort": "none", "temperature": 0}
+    answer = thinker.chat(HI, tool_choice=tool("time"), **asked)
+    [call] = answer.tool_calls
+    assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == ("time", {"zone": "UTC"})
+    assert (answer.finish_reason, answer.content, answer.text[:11]) == ("tool_calls", "", "<tool_call>")
+    history = [*HI, answer.message, {"role": "tool", "tool_call_id": call["id"], "content": "Noon."}]
+    assert thinker.chat(history, max_tokens=1, **asked).prompt_tokens > answer.prompt_tokens + len(
+        '{"zone": "UTC"}Noon.'
+    )
+    begun = [*HI, {"role": "assistant", "content": "<think>So"}]
+    thought = thinker.chat(
+        begun, continue_final_message=True, logit_bias={byte_tokenizer().encode("x")[0]: 100}, **GREEDY
+    )
+    assert (thought.reasoning, thought.content) == ("x" * 20, "")
+    assert json.loads(thinker.chat(HI, guided_json=zone | {"type": "object"}).text) == {"zone": "UTC"}
+
+
+def test_a_stream_of_tokens_says_who_proposed_each(llm):
+    pieces, sources = zip(*llm.stream_tokens(HI, **GREEDY), strict=True)
+    assert ("".join(pieces), len(sources)) == (llm.chat(HI, **GREEDY).text, 20)
+    assert set(sources) <= {"target", "lookup"}
+    with pytest.raises(draftwood.RequestError, match="n is not supported in a stream"):
+        llm.stream_tokens(HI, n=2)
+
+
+def test_a_bad_word_is_never_written(llm):
+    [x], [y] = map(byte_tokenizer().encode, "xy")
+    options = {"logit_bias": {x: 100, y: 50}, "temperature": 0, "max_tokens": 6}
+    assert llm.generate("One", **options).text == "xxxxxx"
+    assert llm.generate("One", bad_words=["xxx"], **options).text == "xxyxxy"
+
+
 def test_closing_a_stream_ends_its_request(llm):
     stream = llm.stream("One", ignore_eos=True)
     next(stream)
@@ -68,6 +127,8 @@ def test_stops_and_biases_take_python_values(llm):
         ("a", {"temperature": float("nan")}, "temperature"),
         ("a", {"temprature": 1}, "temprature"),
         ("a", {"stream": True}, "stream"),
+        ("a", {"n": 0}, "n"),
+        ("a", {"top_logprobs": 2}, "top_logprobs"),
         ("a" * 600, {}, "prompt"),
         ("\ud800", {}, "prompt"),
         (5, {}, "prompt"),
