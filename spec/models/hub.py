@@ -1,6 +1,7 @@
 """Finding a model's files, in a folder or on the hub. Importing this does not import torch."""
 
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -46,10 +47,9 @@ def at_revision(name: str, revision: str | None) -> str:
 def commit_of_config(name: str) -> str | None:
     """The commit that transformers would load. A mirror's API may name another, for which it has no files."""
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.utils import disable_progress_bars
 
     repo, _, revision = name.partition("@")
-    with suppress(Exception), disable_progress_bars():  # an adapter has no config.json; `snapshot` reports the rest
+    with suppress(Exception), progress_bars(False):  # an adapter has no config.json; `snapshot` reports the rest
         return Path(hf_hub_download(repo, "config.json", revision=revision or None)).parent.name
     return None
 
@@ -57,11 +57,10 @@ def commit_of_config(name: str) -> str | None:
 @cache
 def snapshot(name: str, commit: str | None, patterns: tuple[str, ...], quiet: bool = True) -> Path:
     from huggingface_hub import is_offline_mode, snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
 
     repo, _, revision = name.partition("@")
     try:
-        with disable_progress_bars() if quiet else nullcontext():
+        with progress_bars(not quiet):
             return Path(
                 snapshot_download(
                     repo,
@@ -78,3 +77,15 @@ def snapshot(name: str, commit: str | None, patterns: tuple[str, ...], quiet: bo
         status = getattr(getattr(error, "response", None), "status_code", None)
         reason = f"it answered {status}; a gated model needs `hf auth login`" if status else type(error).__name__
         raise UserError(f"{name} is not a folder, and could not be fetched from the hub ({reason})") from None
+
+
+@contextmanager
+def progress_bars(shown: bool) -> Iterator[None]:
+    """In huggingface_hub 1.5, `disable_progress_bars` is not yet a context manager."""
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    with ExitStack() as stack:
+        if not shown and not are_progress_bars_disabled():
+            disable_progress_bars()
+            stack.callback(enable_progress_bars)
+        yield
