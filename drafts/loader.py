@@ -1,11 +1,15 @@
 """From a model's name to a warm engine with its drafters."""
 
+from pathlib import Path
+
 import torch
 
 from draftwood.drafts.draft_model import ModelDrafter
-from draftwood.drafts.eagle3.checkpoint import check_target, is_head, load_head
+from draftwood.drafts.eagle3.checkpoint import Eagle3Checkpoint, check_target, is_head, load_head
 from draftwood.drafts.eagle3.drafter import Eagle3Drafter
 from draftwood.drafts.eagle3.model import Eagle3Model
+from draftwood.drafts.grammar import GrammarDrafter
+from draftwood.drafts.memory import MemoryDrafter
 from draftwood.drafts.ngram import NgramDrafter, PredictionDrafter
 from draftwood.drafts.shipped import shipped_draft
 from draftwood.spec.build import assemble, context_length, uses_graphs
@@ -19,6 +23,8 @@ from draftwood.spec.parallel.leader import LeaderModel
 from draftwood.spec.speculation.drafter import Drafter, Observer
 from draftwood.verify_kernels.backends import load_kernels
 from draftwood.verify_kernels.interface import Kernels
+
+Draft = Eagle3Checkpoint | Checkpoint  # a head, or an ordinary small model
 
 
 @torch.inference_mode()
@@ -34,29 +40,43 @@ def build_engine(config: EngineConfig) -> Engine:
 def attach_drafters(config: EngineConfig, target: Model) -> Engine:
     if config.draft == "off":
         return assemble(config, target, [], "off")
-    copiers: list[Drafter] = [PredictionDrafter(), NgramDrafter()]
     source = shipped_draft(target.checkpoint) if config.draft == "auto" else config.draft
     if source is None or source == "lookup":
         why = "" if source else " (no draft ships for this model; `draftwood distill` makes one)"
-        return assemble(config, target, copiers, f"lookup{why}")
+        return assemble(config, target, free_drafters(config), f"lookup{why}")
+    drafter = make_drafter(read_draft(source, target.checkpoint), config, target)
+    words = "the shipped head for this model" if config.draft == "auto" else f"the {drafter.name} {source}"
+    drafters = [*(free_drafters(config) if config.lookup else []), placed(drafter, config, target)]
+    return assemble(config, target, drafters, with_lookup(words, config), [drafter.model])
 
-    max_len, quantize = context_length(config, target.checkpoint), draft_precision(config, target.kernels)
-    drafter: Eagle3Drafter | ModelDrafter
+
+def free_drafters(config: EngineConfig) -> list[Drafter]:
+    """Those that run no model."""
+    memory = [MemoryDrafter(config.lookup_memory)] if config.lookup_memory else []
+    return [GrammarDrafter(), PredictionDrafter(), NgramDrafter(), *memory]
+
+
+def with_lookup(words: str, config: EngineConfig) -> str:
+    return f"{words}, with lookup" if config.lookup and config.draft != "off" else words
+
+
+def read_draft(source: str | Path, target: Checkpoint) -> Draft:
+    """Read a draft's files and check that it suits the target. This touches no kernels, so any thread may do it."""
     if is_head(find(source, weights=False)):
-        head = load_head(source, target.checkpoint)
-        check_target(head, target.checkpoint)
-        drafter = Eagle3Drafter(Eagle3Model(head, target, max_len, quantize), config.tree_width)
-        words = "the shipped head for this model" if config.draft == "auto" else f"the head {source}"
-    else:
-        small = Checkpoint.open(source)
-        check_tokenizer(small, target.checkpoint)
-        model = Model(small, target.kernels, max_len, quantize)
-        drafter = ModelDrafter(model, target.architecture.vocab_size, config.tree_width)
-        words = f"the model {source}"
-    guesser = placed(drafter, config, target)
-    if not config.lookup:
-        return assemble(config, target, [guesser], words, [drafter.model])
-    return assemble(config, target, [*copiers, guesser], f"{words}, with lookup", [drafter.model])
+        head = load_head(source, target)
+        check_target(head, target)
+        return head
+    small = Checkpoint.open(source)
+    check_tokenizer(small, target)
+    return small
+
+
+def make_drafter(draft: Draft, config: EngineConfig, target: Model) -> Eagle3Drafter | ModelDrafter:
+    max_len, quantize = context_length(config, target.checkpoint), draft_precision(config, target.kernels)
+    if isinstance(draft, Eagle3Checkpoint):
+        return Eagle3Drafter(Eagle3Model(draft, target, max_len, quantize), config.tree_width)
+    model = Model(draft, target.kernels, max_len, quantize)
+    return ModelDrafter(model, target.architecture.vocab_size, config.tree_width)
 
 
 def placed(drafter: Eagle3Drafter | ModelDrafter, config: EngineConfig, target: Model) -> Observer:

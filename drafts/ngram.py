@@ -18,7 +18,7 @@ def spell(tokens: Iterable[int]) -> str:
 
 def continuations(text: str, tail: str) -> list[Proposal]:
     """What follows the suffixes of `tail` in `text`. Longer matches count for more, and so do several that agree."""
-    weights: dict[str, float] = {}
+    weights: dict[int, float] = {}
     length, end, longest, repeats = 1, len(text) - 1, 0, 0
     for _ in range(MOST_MATCHES):
         if length > len(tail) or (at := text.rfind(tail[-length:], 0, end)) < 0:
@@ -26,12 +26,18 @@ def continuations(text: str, tail: str) -> list[Proposal]:
         stop = at + length
         while length < min(len(tail), stop) and text[stop - length - 1] == tail[-length - 1]:
             length += 1
-        weights[text[stop]] = weights.get(text[stop], 0.0) + length**2
+        token = ord(text[stop])
+        weights[token] = weights.get(token, 0.0) + length**2
         repeats = repeats + 1 if length == longest else 1
         longest, end = length, stop - 1
         length += repeats == MATCHES_OF_A_LENGTH
+    return weighted_proposals(weights)
+
+
+def weighted_proposals(weights: dict[int, float]) -> list[Proposal]:
+    """A token's weight is the sum of the squared lengths of the matches that it followed."""
     total = sum(weights.values())
-    return [Proposal(ord(char), weight / total * sureness(weight**0.5)) for char, weight in weights.items()]
+    return [Proposal(token, weight / total * sureness(weight**0.5)) for token, weight in weights.items()]
 
 
 def sureness(length: float) -> float:

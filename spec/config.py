@@ -12,6 +12,7 @@ CHOICES = {
     "kv_cache_dtype": ("auto", "int8", "fp8"),
     "backend": ("auto", "cpu", "triton", "reference"),
 }
+MAX_LOOKUP_MEMORY = 1 << 24
 POSITIVE = ("threads", "kv_cache_gb", "max_model_len", "max_num_seqs", "max_step_rows", "max_token_latency_ms")
 
 
@@ -38,6 +39,7 @@ class EngineConfig:
     max_token_latency_ms: float | None = None  # prompts are cut into chunks that keep a step this short
     tree_rows: int | None = None  # a fixed tree size for each sequence, root included, in place of the controller's
     tree_width: int = 4  # nodes expanded at each depth; 1 drafts chains
+    lookup_memory: int = 0  # how many tokens of earlier outputs are kept for lookup to copy from
     lookup: bool = True  # False leaves a draft model alone, to measure it
 
     def __post_init__(self) -> None:
@@ -49,5 +51,7 @@ class EngineConfig:
                 raise UserError(f"{name} must be above 0, not {value}")
         if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
             raise UserError(f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}")
+        if not 0 <= self.lookup_memory <= MAX_LOOKUP_MEMORY:
+            raise UserError(f"lookup_memory must be from 0 to {MAX_LOOKUP_MEMORY} tokens, not {self.lookup_memory}")
         if (self.tree_rows or 0) > 64:
             raise UserError(f"tree_rows must be at most 64, not {self.tree_rows}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 TARGET = "target"  # the source of a token that no drafter had put in the tree
-SOURCES = (TARGET, "head", "model", "lookup", "prediction")  # the built-in ones
+SOURCES = (TARGET, "head", "model", "lookup", "prediction", "memory", "grammar")  # the built-in ones
 
 
 class Logprobs(NamedTuple):

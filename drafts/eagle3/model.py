@@ -1,5 +1,7 @@
 """The EAGLE-3 head's one layer, on any back end."""
 
+from operator import attrgetter
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from draftwood.drafts.eagle3.vocabulary import OwnVocabulary, Vocabulary, freque
 from draftwood.spec.models.model import Model, Tokens
 from draftwood.spec.models.rope import Rope
 from draftwood.verify_kernels.batch import Batch
-from draftwood.verify_kernels.interface import AttentionSpec, Block, Norm, Pick, Sublayer
+from draftwood.verify_kernels.interface import AttentionSpec, Block, KVCache, Norm, Pick, Sublayer
 
 
 class Eagle3Model:
@@ -62,8 +64,18 @@ class Eagle3Model:
         return self.kernels.page_bytes(self.spec.kv_heads, self.spec.head_dim, kv_dtype)
 
     def allocate(self, pages: int, kv_dtype: str = "auto") -> None:
-        self.cache = self.kernels.kv_cache(1, pages, self.spec.kv_heads, self.spec.head_dim, kv_dtype)
-        self.attention = self.cache.attention(0, self.spec)
+        self.bind(self.kernels.kv_cache(1, pages, self.spec.kv_heads, self.spec.head_dim, kv_dtype))
+
+    def inherit_cache(self, other: object) -> bool:
+        """Take over the cache of another head, if its keys have the same shape."""
+        shape = attrgetter("spec.kv_heads", "spec.head_dim")
+        if not isinstance(other, Eagle3Model) or shape(self) != shape(other):
+            return False
+        self.bind(other.cache)
+        return True
+
+    def bind(self, cache: KVCache) -> None:
+        self.cache, self.attention = cache, cache.attention(0, self.spec)
         mixer, mlp = Sublayer(self.qkv, self.attention, self.out), Sublayer(self.gate_up, None, self.down)
         self.block = self.kernels.fuse([Block(mixer, mlp)])
 

@@ -11,7 +11,7 @@ from draftwood.spec.sampling.sampler import score
 from draftwood.spec.scheduling.scheduler import Chunk
 from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.spec.speculation.controller import Controller
-from draftwood.spec.speculation.drafter import Commit
+from draftwood.spec.speculation.drafter import Commit, Observer
 from draftwood.spec.speculation.tree import Node, Tree
 
 SCORED_ROWS = 64  # of a prompt at a time, to bound the memory of their logits
@@ -52,6 +52,9 @@ class Runner(Protocol[State]):
 
     def commit(self, state: State, results: list[Result]) -> None:
         """Leave the kept paths' keys in place for the next step."""
+
+    def set_drafters(self, drafters: list[Observer]) -> None:
+        """Between two steps, take these in place of those that run."""
 
 
 def tree_result(path: list[Node], first_row: int, output: Output) -> Result:

@@ -13,6 +13,7 @@ from draftwood.spec.sampling.walk import walk
 from draftwood.spec.scheduling.scheduler import Chunk
 from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.spec.speculation.controller import Controller
+from draftwood.spec.speculation.drafter import Observer
 from draftwood.spec.speculation.tree import Tree
 from draftwood.verify_kernels.batch import Batch, Rows, slot_of
 from draftwood.verify_kernels.interface import Pick
@@ -84,3 +85,6 @@ class EagerRunner:
                     targets.append(slot_of(sequence.pages, position + node.depth))
         if sources:
             self.model.cache.move(sources, targets)
+
+    def set_drafters(self, drafters: list[Observer]) -> None:
+        self.controller.drafter_set.replace(drafters)

@@ -5,6 +5,7 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
+from threading import Event
 from typing import Any
 
 import torch
@@ -21,9 +22,13 @@ MAX_ITEMS = 8000  # that the parser tracks at once; an object of a thousand opti
 class Grammar:
     """One request's place in its grammar. It advances only along the kept path, so drafts cannot escape it."""
 
-    def __init__(self, matcher: Any) -> None:
+    def __init__(self, matcher: Any, failed: Event | None = None) -> None:
         self.matcher = matcher
+        self.failed = failed or Event()  # for all copies: they share a lexer, which one failure may have spoilt
         self.check()
+
+    def copy(self) -> "Grammar":
+        return Grammar(self.matcher.deep_copy(), self.failed)
 
     def allowed(self) -> Tensor:
         """[vocabulary] of bool."""
@@ -36,6 +41,7 @@ class Grammar:
 
     def check(self) -> None:
         if self.matcher.is_error():  # llguidance's own message may quote the output
+            self.failed.set()
             raise RequestError("the grammar is invalid, or too complex to follow", "response_format")
 
 
@@ -65,14 +71,15 @@ class Grammars:
 
     def compile(self, grammar: str) -> Future[Grammar]:
         """Returns at once. While the caller holds the finished future, `start` does not wait."""
-        if (compiled := self._compiled.get(grammar)) is None:
+        compiled = self._compiled.get(grammar)
+        if compiled is None or (compiled.done() and not compiled.exception() and compiled.result().failed.is_set()):
             compiled = self._compiled[grammar] = Future()
             self._recent.append(compiled)
             self._threads.submit(self._compile_if_wanted, grammar, weakref.ref(compiled))
         return compiled
 
     def start(self, grammar: str) -> Grammar:
-        return Grammar(self.compile(grammar).result().matcher.deep_copy())
+        return self.compile(grammar).result().copy()
 
     def _compile_if_wanted(self, grammar: str, wanted: weakref.ref[Future[Grammar]]) -> None:
         """Nobody holds the future of a grammar whose requests were aborted while it queued."""

@@ -87,8 +87,7 @@ def page_key(sequence: Sequence, index: int) -> bytes:
     """A name for the tokens up to the end of that page, which nobody can forge."""
     keys = sequence.page_keys
     while len(keys) <= index:
-        salt = sequence.request.cache_salt
-        before = keys[-1] if keys else hashlib.blake2b(ascii(salt).encode(), digest_size=16).digest()
+        before = keys[-1] if keys else sequence.root_key
         tokens = array("q", sequence.tokens[len(keys) * PAGE_TOKENS : (len(keys) + 1) * PAGE_TOKENS])
         keys.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=16).digest())
     return keys[index]

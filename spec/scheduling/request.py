@@ -76,6 +76,7 @@ class ModelInfo:
     page_tokens: int
     backend: str
     draft: str  # which drafters run, in words
+    prefix_generation: int = 0  # requests never find the prefixes that an earlier generation cached
 
     def check(self, request: Request) -> None:
         """Raise `RequestError` unless the engine can serve this request."""

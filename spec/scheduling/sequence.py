@@ -1,5 +1,6 @@
 """A request while the engine holds it."""
 
+import hashlib
 import time
 
 from draftwood.spec.outputs import Logprobs, Output
@@ -19,6 +20,9 @@ class Sequence:
         # Once a grammar is complete it allows only EOS, so that cannot be ignored.
         self.end_tokens |= info.eos_tokens if grammar else frozenset()
         self.sampler = Sampler(request, self.end_tokens, grammar)
+        # Nothing is shared between sequences unless this is the same.
+        self.scope = hashlib.blake2b(ascii(request.cache_salt).encode(), digest_size=16).digest()
+        self.root_key = self.scope + b"%d" % info.prefix_generation  # what its page keys grow from
         self.computed = 0
         self.pages: list[int] = []
         self.page_keys: list[bytes] = []  # names of the whole pages of `tokens`, as far as they have been needed

@@ -19,11 +19,14 @@ P = ParamSpec("P")
 
 class DrafterSet:
     def __init__(self, drafters: Iterable[Observer]) -> None:
+        self.replace(drafters)
+        self.observers: list[Observer] = []  # these are the caller's own, and their errors are raised
+        self.dropped: list[str] = []  # names that no step has reported yet
+
+    def replace(self, drafters: Iterable[Observer]) -> None:
         """A drafter that runs in CUDA graphs is no `Drafter`: the host never asks it for proposals."""
         # A free guess may spare a pass, so those come first.
         self.drafters = sorted(drafters, key=lambda drafter: isinstance(drafter, Drafter) and drafter.costly)
-        self.observers: list[Observer] = []  # these are the caller's own, and their errors are raised
-        self.dropped: list[str] = []  # names that no step has reported yet
 
     @property
     def aux_layers(self) -> set[int]:

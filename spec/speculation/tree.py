@@ -73,6 +73,7 @@ class Tree:
         self.nodes: list[Node] = []  # those to verify, each after its parent
         self.branches: list[int] = []
         self.predictor: str | None = None  # the drafter that copies from the request's prediction, if one has
+        self.confidential = False  # whether some guess was copied from another request
         self.verify(self.root)
 
     def goes_on_after(self, node: Node) -> bool:
@@ -87,6 +88,8 @@ class Tree:
         return Rows(self.sequence.pages, [self.position] * len(self.nodes), self.branches)
 
     def trace(self, path: list[Node]) -> list[TraceNode]:
+        if self.confidential:  # hiding only the copied guesses would leave gaps, and siblings' odds, to read them from
+            return [TraceNode(n.token, n.depth - 1, n.source, n.path_prob, True) for n in path]
         return [
             TraceNode(n.token, n.parent.row if n.parent else -1, n.source, n.path_prob, n in path) for n in self.nodes
         ]

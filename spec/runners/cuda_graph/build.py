@@ -13,7 +13,7 @@ from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
 from draftwood.spec.runners.cuda_graph.graphs import Event
 from draftwood.spec.runners.cuda_graph.input_buffers import InputBuffers, Shape
 from draftwood.spec.runners.cuda_graph.runner import GraphRunner
-from draftwood.spec.runners.cuda_graph.tree_builder import DeviceDrafter, DeviceTreeBuilder
+from draftwood.spec.runners.cuda_graph.tree_builder import tree_builder_for
 from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.spec.scheduling.scheduler import DEFAULT_STEP_ROWS
 from draftwood.spec.speculation.costs import StepCosts
@@ -27,8 +27,7 @@ def graph_runner(config: EngineConfig, model: Model, drafters: Sequence[Observer
     tree_rows = max(batch_size * (config.tree_rows or 1), batch_size + MOST_DRAFTED_ROWS)
     rows = row_bucket((config.max_step_rows or DEFAULT_STEP_ROWS[device.type]) + tree_rows)
     inputs, drafter_set = InputBuffers(device, batch_size, rows, max_len), DrafterSet(drafters)
-    drafter = next((drafter for drafter in drafters if isinstance(drafter, DeviceDrafter)), None)
-    graphed = GraphedModel(model, inputs, DeviceTreeBuilder(drafter, inputs, config.tree_width) if drafter else None)
+    graphed = GraphedModel(model, inputs, tree_builder_for(drafters, inputs, config.tree_width))
     aux_layers = frozenset(drafter_set.aux_layers)
 
     def run(rows: int, keys: int) -> None:

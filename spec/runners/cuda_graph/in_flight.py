@@ -56,7 +56,7 @@ class InFlightStep:
         """The tree that the device picked for this sequence."""
         proposed, rows, fetched = self.proposed[batch_index - len(self.chunks)], self.rows(batch_index), self.fetched
         tree = Tree(proposed.sequence)
-        tree.predictor = proposed.predictor
+        tree.predictor, tree.confidential = proposed.predictor, proposed.confidential
         if len(rows) == 1:
             return tree
         twins: list[Node | None] = [proposed.root]  # the host's node with the same path

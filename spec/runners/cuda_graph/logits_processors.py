@@ -69,7 +69,7 @@ def constrain(logits: Tensor, first: int, tree: Tree, grammar: Grammar) -> dict[
                 reachable = allowed[node.parent.row, node.token] and node.token not in tree.sequence.end_tokens
                 if not reachable:
                     continue
-                states[node] = Grammar(states[node.parent].matcher.deep_copy())
+                states[node] = states[node.parent].copy()
                 states[node].advance(node.token)
             allowed[node.row] = states[node].allowed()[:vocab]
         except RequestError as error:

@@ -10,7 +10,7 @@ from draftwood.spec.runners.base import ForwardPass, Result, chunk_result, tree_
 from draftwood.spec.runners.cuda_graph.buckets import batch_bucket, row_bucket
 from draftwood.spec.runners.cuda_graph.controller import FEEDBACK_SEQUENCES, BucketController
 from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
-from draftwood.spec.runners.cuda_graph.graphs import Event
+from draftwood.spec.runners.cuda_graph.graphs import Event, Graphs
 from draftwood.spec.runners.cuda_graph.in_flight import Drafts, InFlightStep
 from draftwood.spec.runners.cuda_graph.input_buffers import Shape
 from draftwood.spec.runners.cuda_graph.logits_processors import (
@@ -22,7 +22,9 @@ from draftwood.spec.runners.cuda_graph.logits_processors import (
     is_short,
     penalized,
 )
+from draftwood.spec.runners.cuda_graph.tree_builder import tree_builder_for
 from draftwood.spec.scheduling.scheduler import Chunk
+from draftwood.spec.speculation.drafter import Observer
 from draftwood.spec.speculation.tree import Tree
 
 
@@ -88,6 +90,14 @@ class GraphRunner:
     def commit(self, step: InFlightStep, results: list[Result]) -> None:
         """The device has moved the keys. Calibration learns from this step while the device works on the next."""
         self.step_feedback = step, [output.tokens[:] for _, output, path in results if output and path]
+
+    def set_drafters(self, drafters: list[Observer]) -> None:
+        """The graphs hold the old draft's weights, so each is captured again when it is next needed."""
+        self.learn()
+        Event(self.device).wait()  # for the old draft's passes
+        self.drafter_set.replace(drafters)
+        self.tree_builder = self.graphed.tree_builder = tree_builder_for(drafters, self.inputs, self.controller.width)
+        self.graphed.graphs, self.drafts = Graphs(self.device), None
 
     def verify(self, step: InFlightStep) -> None:
         """Queue everything from picking the nodes to fetching the results."""

@@ -1,5 +1,6 @@
 """Growing trees on the device, a depth to a draft pass, straight after the step that they follow."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -113,3 +114,7 @@ class DeviceTreeBuilder:
         found.names[at] = (found.parents[at] + found.tokens[at] + 1) * HASH_FACTOR
         self.branches[:batch_size] = branches.gather(1, parent[:, : self.width])
         self.features[:batch_size] = features.view(batch_size, count, -1)[batch_index, parent[:, : self.width]]
+
+
+def tree_builder_for(drafters: Iterable[Observer], inputs: InputBuffers, width: int) -> DeviceTreeBuilder | None:
+    return next((DeviceTreeBuilder(d, inputs, width) for d in drafters if isinstance(d, DeviceDrafter)), None)

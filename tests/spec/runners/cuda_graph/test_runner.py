@@ -2,12 +2,15 @@
 
 import random
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
 from llguidance import LLMatcher
 
+from draftwood.drafts.loader import read_draft
 from draftwood.drafts.ngram import NgramDrafter
+from draftwood.drafts.swap import install_draft
 from draftwood.spec.runners.cuda_graph.graphs import Event
 from draftwood.spec.runners.cuda_graph.runner import GraphRunner
 from draftwood.spec.scheduling.request import Request, SamplingParams
@@ -189,3 +192,19 @@ def test_a_device_drafter_that_fails_is_dropped(padded, reference, head, monkeyp
     monkeypatch.setattr(engine.runner.tree_builder.drafter, "follow", lambda step: 1 / 0)
     assert answer(engine, request, drops=["head"]).tokens == answer(reference, request).tokens
     assert not engine.drafter_set.drafters
+
+
+def test_the_draft_can_be_replaced_in_mid_stream(padded, reference, folder, head):
+    request = Request(id="a", prompt=PROMPT, max_tokens=24, ignore_eos=True)
+    engine, sources = padded(draft="lookup", tree_rows=4), {2: head, 5: str(folder)}
+    step, steps = engine.step, count()
+
+    def swap_and_step():
+        if source := sources.get(next(steps)):
+            install_draft(engine, read_draft(source, engine.model.checkpoint), source)
+        return step()
+
+    engine.step = swap_and_step
+    outputs, stats = drive(engine, [request])
+    assert_same(outputs, expect(reference, [request]))
+    assert {"head", "model"} <= {source for step in stats for source, _ in step.drafted}
