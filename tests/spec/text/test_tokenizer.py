@@ -4,13 +4,16 @@ from functools import cache
 
 import pytest
 import tokenizers
+from sentencepiece import SentencePieceProcessor
 from tokenizers import decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from draftwood.spec.errors import RequestError, UserError
 from draftwood.spec.text.detokenizer import Detokenizer
 from draftwood.spec.text.tokenizer import Tokenizer
-from tests.models import SMALL, byte_tokenizer
+from tests.models import SMALL, byte_tokenizer, edit
+from tests.server.tools.families import CALLS, template, tool
+from tests.spec.text.vocabularies import save_sentencepiece
 
 HI = [{"role": "user", "content": "Hi"}]
 WORDS = ["a", "b", "ab", " ", "  ", "\n", "é", "Ġ", "🦜", "龘", "\u2028", "\x00"]
@@ -82,6 +85,39 @@ def test_the_text_ends_before_the_first_stop_that_a_token_completes():
                 text = text[: min(starts)]
                 break
         assert detokenize(tokenizer, tokens, stops) == text
+
+
+def test_a_folder_with_only_tokenizer_model_encodes_as_sentencepiece_does(tmp_path):
+    tokenizer = Tokenizer.load(save_sentencepiece(tmp_path))
+    theirs = SentencePieceProcessor(str(tmp_path / "tokenizer.model"), add_bos=True)
+    for text in ("the cat", "a b\nnaïve 🦜.", "ab  ab"):
+        assert tokenizer.encode(text) == theirs.encode(text)
+
+
+def test_a_prompt_that_starts_with_the_bos_text_gets_no_second_one(tmp_path):
+    tokenizer = Tokenizer.load(save_sentencepiece(tmp_path))
+    for text, count in (("a", 1), ("<s>a", 1), ("<s><s>a", 2), ("a<s>", 2)):
+        assert tokenizer.encode(text).count(tokenizer.hf.bos_token_id) == count
+        assert len(tokenizer.offsets(text)) == len(tokenizer.encode(text))
+    assert tokenizer.encode_chat(HI).count(tokenizer.hf.bos_token_id) == 1
+
+
+def test_a_byte_level_tokenizer_labelled_as_llamas_keeps_its_spaces(tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path)
+    edit(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast", legacy=True)
+    tokenizer, text = Tokenizer.load(tmp_path), "a b\nc é"
+    assert tokenizer.encode(text) == tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids
+    assert detokenize(tokenizer, tokenizer.encode(text)) == text
+
+
+def test_a_separate_template_for_tools_is_used_when_there_are_tools(tmp_path):
+    hf = byte_tokenizer()
+    hf.chat_template = {"default": hf.chat_template, "tool_use": template(CALLS["hermes"])}
+    hf.save_pretrained(tmp_path)
+    assert (tmp_path / "additional_chat_templates/tool_use.jinja").exists()
+    tokenizer = Tokenizer.load(tmp_path)
+    assert tokenizer.template.calls and tokenizer.render_chat(HI, tools=[tool("f")]).startswith("Tools: ")
+    assert tokenizer.encode_chat(HI, tools=[]) == Tokenizer(byte_tokenizer()).encode_chat(HI)
 
 
 def test_an_adapter_without_a_tokenizer_uses_its_bases(tmp_path):
