@@ -11,7 +11,7 @@ from torch import Tensor
 from draftwood.spec.errors import UserError
 from draftwood.spec.files import check_version, read_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only a grafted head needs 2; all else is still written as 1
 CARD_FILE = "card.json"
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -34,7 +34,7 @@ def read_card(folder: Path) -> DraftCard:
         return {}
     card = read_json(path)
     check_version(card, FORMAT_VERSION, path)
-    for name in ("target", "data", "recipe", "acceptance", "base"):
+    for name in ("target", "data", "recipe", "acceptance", "base", "donor"):
         if not isinstance(card.get(name, {}), dict):
             raise UserError(f"`{name}` in {path} must be a JSON object")
     if not all(isinstance(value, str | None) for value in map(card.get("target", {}).get, ("name", "fingerprint"))):
@@ -44,6 +44,6 @@ def read_card(folder: Path) -> DraftCard:
     return card
 
 
-def write_card(folder: Path, card: DraftCard) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION, **card}, indent=2, ensure_ascii=False)
+def write_card(folder: Path, card: DraftCard, version: int = 1) -> None:
+    text = json.dumps({"format_version": version} | card | {"format_version": version}, indent=2, ensure_ascii=False)
     (folder / CARD_FILE).write_text(text + "\n", encoding="utf-8")

@@ -43,7 +43,7 @@ class DeviceEagle3Drafter(OnDevice):
         self.known: set[Sequence] = set()  # whose earlier tokens the vocabulary has seen, cached ones too
         super().__init__(target, self.vocabulary.tokens)
         if self.vocabulary.recent:  # indexing the device's copy with a list would wait for the device
-            self.vocabulary.weight = target.checkpoint.output_weight()
+            self.vocabulary.weight = self.model.output_rows
 
     def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
         """The newest tokens reach the vocabulary a step late, since the passes after them are queued already."""

@@ -33,7 +33,7 @@ def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
     path.chmod(mode)  # safetensors ignores the umask, which would hide the file from a server's own user
 
 
-def write_int8(path: Path, tensors: dict[str, Tensor]) -> None:
+def to_int8(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     stored = {}
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu()
@@ -45,13 +45,23 @@ def write_int8(path: Path, tensors: dict[str, Tensor]) -> None:
             stored[f"{name}.column_scale"], stored[f"{name}.group_scale"] = columns, steps
             tensor = (groups / steps[..., None]).round().clamp(-127, 127).flatten(1).to(torch.int8)
         stored[name] = tensor.contiguous()
-    write_tensors(path, stored)
+    return stored
 
 
-def read_int8(path: Path) -> dict[str, Tensor]:
-    tensors = read_tensors(path)
+def from_int8(stored: dict[str, Tensor]) -> dict[str, Tensor]:
+    tensors = dict(stored)
     for name in [name for name, tensor in tensors.items() if tensor.dtype == torch.int8]:
         columns, steps = tensors.pop(f"{name}.column_scale"), tensors.pop(f"{name}.group_scale")
         groups = tensors[name].unflatten(1, (steps.shape[1], -1)) * steps[..., None].float()
         tensors[name] = groups.flatten(1) * columns
     return tensors
+
+
+def split_tensors(tensors: dict[str, Tensor], most_bytes: int) -> list[dict[str, Tensor]]:
+    """Parts of at most that size, but for any one tensor that is larger."""
+    parts: list[dict[str, Tensor]] = [{}]
+    for name, tensor in tensors.items():
+        if parts[-1] and sum(t.nbytes for t in parts[-1].values()) + tensor.nbytes > most_bytes:
+            parts.append({})
+        parts[-1][name] = tensor
+    return parts

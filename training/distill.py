@@ -3,15 +3,14 @@
 import time
 from dataclasses import asdict
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 
-from draftwood.drafts.card import DraftCard
 from draftwood.drafts.eagle3.checkpoint import target_fingerprint, weights_digest
-from draftwood.drafts.eagle3.config import Eagle3Checkpoint, default_aux_layers
+from draftwood.drafts.eagle3.config import default_aux_layers
+from draftwood.drafts.trained_prompts import write_digests
 from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.text.tokenizer import Tokenizer
@@ -19,9 +18,12 @@ from draftwood.training.data.collect import Collector
 from draftwood.training.data.disk import DiskBudget
 from draftwood.training.data.jobs import Jobs
 from draftwood.training.data.prompts import read_conversations
-from draftwood.training.data.shards import Entry, Shards
+from draftwood.training.data.shards import Shards, read_example
+from draftwood.training.describe import describe_data, describe_run, lineage_of, trained_prompts
+from draftwood.training.first_draft import grafted_start, usable_donor
+from draftwood.training.lookup import lookup_acceptance
 from draftwood.training.monitor import Monitor
-from draftwood.training.objective import Acceptance, Objective
+from draftwood.training.objective import Acceptance
 from draftwood.training.optimizer import checkpoint_bytes
 from draftwood.training.plan import Plan
 from draftwood.training.rounds import Rounds
@@ -60,15 +62,17 @@ def distill(plan: Plan, started: float | None = None) -> None:
         size = checkpoint_bytes([*config.shapes().values(), state_head], recipe.optimizer)
         disk = DiskBudget.of(plan, jobs, shards, width, size)
         monitor.say(str(disk))
+        donor = None if base else usable_donor(plan, target, workspace, monitor)
         rounds = Rounds(Collector(plan, jobs, shards, aux_layers, width, disk, accelerator, workspace, monitor))
 
         entries, held_out = rounds.current()
+        ancestor = base
+        if donor and (base := grafted_start(plan, target, donor, (entries, held_out), accelerator, workspace, monitor)):
+            ancestor = donor
         data = Statistics.of(entries or held_out, config.vocab_size)
         data = Statistics(data.sample, *workspace.once("statistics", lambda: (data.scale, data.counts)))
         student = Student(plan, target, base, data, accelerator.device)
-        vocabulary, head = student.frequent.to(accelerator.device), student.head
-        objective = Objective(recipe, head.label_temperature, vocabulary, head.config.vocab_size)
-        trainer = Trainer(student.model, objective, recipe, accelerator, workspace, monitor)
+        trainer = Trainer(student.model, student.objective, recipe, accelerator, workspace, monitor)
         rounds.train(trainer, student.learning_rate)
 
         before, after = (Acceptance(trainer.progress.measured[at]) for at in (0, -1))
@@ -77,17 +81,25 @@ def distill(plan: Plan, started: float | None = None) -> None:
             trainer.restore(trainer.at_start)
             after = before
         if accelerator.is_main_process:
+            lookup = lookup_acceptance(map(read_example, held_out))
+            if after.chain_tokens <= lookup.chain_tokens:
+                monitor.warn(
+                    f"this draft is no better than lookup, which needs no training: {after.chain_tokens:.2f} against "
+                    f"{lookup.chain_tokens:.2f} held-out tokens a step with a chain; give it more --minutes or prompts"
+                )
+            acceptance = {"held_out_answers": len(held_out), "before": before.summary(), "lookup": lookup.summary()}
             card = {
                 "target": {"name": target.name, "fingerprint": source["weights"]},
                 "made_by": f"draftwood distill {version('draftwood')}",
                 "data": describe_data(plan, held_out, shards),
                 "recipe": asdict(recipe),
                 "run": describe_run(trainer, accelerator, workspace),
-                "lineage": lineage_of(base),
-                "acceptance": {"held_out_answers": len(held_out), "before": before.summary(), **after.summary()},
+                "lineage": lineage_of(ancestor),
+                "acceptance": acceptance | after.summary(),
             }
             student.save(staging := workspace.staging(), card)
             monitor.keep(staging, card)
+            write_digests(staging, trained_prompts(jobs, held_out, shards, ancestor))  # these stay off W&B
             workspace.publish()
             monitor.say(f"done; serve it with: draftwood serve {plan.model} --draft {plan.out}")
     # If the wrapped model outlived the process group, freeing it would join gloo's threads while they wait for the GIL.
@@ -111,35 +123,3 @@ def start_accelerator(plan: Plan) -> Accelerator:
 def adapter_of(target: Checkpoint) -> str | None:
     """A target's adapter changes its answers but not its fingerprint."""
     return target.name if target.adapted else None
-
-
-def describe_data(plan: Plan, held_out: list[Entry], shards: Shards) -> dict[str, Any]:
-    captured = shards.captured()
-    return {
-        "prompts": plan.prompts.name if plan.prompts else "written by the target",
-        "answers": "the file's own, where it has them" if plan.use_answers else "written by the target",
-        "answer_count": len(captured) - len(held_out),
-        "answer_tokens": sum(captured.values()) - sum(entry.answer_tokens for entry in held_out),
-        "capture_cpu_s": round(shards.cpu_s()),
-    }
-
-
-def describe_run(trainer: Trainer, accelerator: Accelerator, workspace: Workspace) -> dict[str, Any]:
-    return {
-        "steps": trainer.progress.step,
-        "rounds": workspace.record.get("round", 1),
-        "trained_tokens": trainer.progress.tokens,
-        "device": torch.cuda.get_device_name() if accelerator.device.type == "cuda" else "cpu",
-        "processes": accelerator.num_processes,
-        "threads": torch.get_num_threads(),
-        "wall_s": round(workspace.wall_s),
-        "training_cpu_s": round(workspace.cpu_s - workspace.record["capture_cpu_s"]),
-    }
-
-
-def lineage_of(base: Eagle3Checkpoint | None) -> list[DraftCard]:
-    """The cards of the drafts that this one came from, the oldest first."""
-    if base is None:
-        return []
-    card = {key: value for key, value in base.card.items() if key not in ("lineage", "format_version", "base")}
-    return [*base.card.get("lineage", []), {"name": Path(base.name).name, "digest": weights_digest(base), **card}]

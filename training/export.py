@@ -28,11 +28,12 @@ def export(draft: str, model: str | None, out: Path, style: str, vocabulary: int
         raise UserError(f"no draft ships for {target.name}")
     head = load_head(source, target)
     check_target(head, target)
+    embedding, output = head.borrowed_tables(target)
     if "lm_head" not in head.weights:
         kept = head.vocabulary[:vocabulary]
-        head = replace(head, weights=head.weights | {"lm_head": target.output_weight()[kept]}, vocabulary=kept)
-    if style == "speculators" and "embed_tokens" not in head.weights:
-        head = replace(head, weights=head.weights | {"embed_tokens": target.embedding()})
+        head = replace(head, weights=head.weights | {"lm_head": output[kept]}, vocabulary=kept)
+    if (style == "speculators" or head.token_map) and "embed_tokens" not in head.weights:
+        head = replace(head, weights=head.weights | {"embed_tokens": embedding})
     out.mkdir(parents=True, exist_ok=True)
     about = read_json(target.base.folder / "config.json") | {"name_or_path": model}
     write_published(head, out, style, about, getattr(torch, dtype))

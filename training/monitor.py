@@ -46,6 +46,12 @@ class Monitor:
         elif self.active:
             log.info("%s", message)
 
+    def warn(self, message: str) -> None:
+        if not self._bar.disable:
+            self._bar.console.print(f"warning: {message}", markup=False, highlight=False, style="yellow")
+        elif self.active:
+            log.warning("%s", message)
+
     def progress(self, status: str, done: float) -> None:
         self._bar.update(self._task, description=status, completed=done)
         if self._bar.disable and time.monotonic() - self._said_at > LINE_EVERY_S:

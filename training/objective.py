@@ -18,6 +18,11 @@ MEASURED_DEPTHS = 5
 class Acceptance(NamedTuple):
     by_depth: list[float]  # how often the first guess is the target's, given that those before it were
 
+    @classmethod
+    def of(cls, counts: Tensor) -> "Acceptance":
+        """From what `Objective.tally` counted."""
+        return cls((counts[0] / counts[1].clamp(min=1e-6)).tolist())
+
     @property
     def chain_tokens(self) -> float:
         """The tokens that a step would gain with one chain of these depths, counting the target's own."""

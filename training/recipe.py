@@ -15,7 +15,7 @@ from draftwood.spec.text_files import read_text
 
 FORMAT_VERSION = 1
 PRESETS = ("cpu", "gpu")
-MAY_BE_ZERO = ("minutes", "temperatures", "weight_decay", "seed", "checkpoint_s", "state_weight")
+MAY_BE_ZERO = ("minutes", "temperatures", "weight_decay", "seed", "checkpoint_s", "state_weight", "graft_rank")
 AT_MOST = {"capture_share": 0.95, "depth_share": 1, "label_tokens": MAX_LOGPROBS, "temperatures": 100}
 
 
@@ -36,6 +36,8 @@ class Recipe:
     running_requests: int = 48
     disk_gb: float = 50  # for shards at once; more data is captured and trained on in rounds
 
+    donor: str = "auto"  # the draft to graft where there is no --init: auto, none, or a draft's folder or hub name
+
     epochs: float = 4  # training stops here
     batch_tokens: int = 1280  # answer tokens in a step, in each process
     optimizer: str = "shampoo"
@@ -43,6 +45,8 @@ class Recipe:
     init_learning_rate: float = 0.0005  # in its place when a trained draft is continued
     lora_learning_rate: float = 0.01
     lora_rank: int = 32
+    graft_learning_rate: float = 0.003
+    graft_rank: int = 32  # of the change to a grafted layer's matrices; 0 trains them whole, as --init does
     weight_decay: float = 0.15
     label_temperature: float = 0.5
     unroll: tuple[int, ...] = (2, 2, 3)  # depths trained in each equal share of the run

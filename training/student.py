@@ -27,6 +27,7 @@ from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.training.data.batches import Batch
 from draftwood.training.data.shards import Entry, count_answer_tokens, read_example
 from draftwood.training.model import TrainableEagle3
+from draftwood.training.objective import Objective
 from draftwood.training.plan import Plan
 from draftwood.training.recipe import Recipe
 from draftwood.training.start import feature_scale, random_weights, structured_weights
@@ -72,13 +73,12 @@ class Student:
         self.plan, self.base, recipe = plan, base, plan.recipe
         torch.manual_seed(recipe.seed)
         own = base.weights if base else {}
-        embedding = own["embed_tokens"] if "embed_tokens" in own else target.embedding()
+        embedding, output = base.borrowed_tables(target) if base else (target.embedding(), target.output_weight())
+        embedding = own.get("embed_tokens", embedding)
         sample, scale, counts = data
         if base and "lm_head" in own:
             output = own["lm_head"].new_zeros(len(embedding), base.config.hidden_size)
             output[base.vocabulary] = own["lm_head"]
-        else:
-            output = target.output_weight()
         if base:
             # An adapter is for its domain alone, while a continued draft should keep what it knew.
             known = counts.sum() if plan.lora else base.card.get("data", {}).get("answer_tokens", BASE_TOKENS)
@@ -103,25 +103,34 @@ class Student:
         if recipe.state_weight and not base:  # an untrained state head would only disturb a trained draft
             self.bare.add_state_head()
         self.model: nn.Module = self.bare
-        if plan.lora:
+        self.objective = Objective(recipe, self.head.label_temperature, self.frequent.to(device), len(embedding))
+        # A thin change to a graft costs less to train and to store, and little data cannot fill more.
+        self.rank = recipe.lora_rank if plan.lora else recipe.graft_rank if self.head.token_map else 0
+        if self.rank:
             from peft import LoraConfig, PeftModel  # takes seconds
 
-            settings = LoraConfig(r=recipe.lora_rank, lora_alpha=2 * recipe.lora_rank, target_modules=ADAPTED)
+            modules = ADAPTED if plan.lora else [*ADAPTED, "fc"]
+            settings = LoraConfig(r=self.rank, lora_alpha=2 * self.rank, target_modules=modules)
             bare: Any = self.bare  # peft adapts any module, but its annotations ask for one of transformers'
             self.model = PeftModel(bare, settings)
 
     @property
     def learning_rate(self) -> float:
         recipe = self.plan.recipe
-        if self.plan.lora:
-            return recipe.lora_learning_rate
+        if self.rank:
+            return recipe.lora_learning_rate if self.plan.lora else recipe.graft_learning_rate
         return recipe.init_learning_rate if self.base else recipe.learning_rate
 
     def save(self, folder: Path, card: DraftCard) -> None:
+        """Ends the training."""
+        adapted: Any = self.model
         if not (self.base and self.plan.lora):
+            if self.rank:
+                adapted.merge_and_unload()
+            if self.head.token_map and "donor" in self.head.card:
+                card = card | {"donor": self.head.card["donor"]}
             save_head(replace(self.head, weights=self.head.weights | self.bare.weights(), card=card), folder)
             return
-        adapted: Any = self.model
         adapted.save_pretrained(folder)
         (folder / "README.md").unlink(missing_ok=True)  # peft's blank form; the card says it all
         write_tensors(folder / VOCABULARY_FILE, {"vocabulary": self.head.vocabulary.int()})

@@ -105,8 +105,7 @@ class Trainer:
         accelerator = self.accelerator
         groups = grouped(held_out[accelerator.process_index :: accelerator.num_processes], self.recipe.batch_tokens)
         batches = (Batch.of([read_example(entry) for entry in group], accelerator.device) for group in groups)
-        right, guesses = self._mean(self.objective.tally(self.bare, batches))
-        acceptance = Acceptance((right / guesses.clamp(min=1e-6)).tolist())
+        acceptance = Acceptance.of(self._mean(self.objective.tally(self.bare, batches)))
         self.progress.measured.append(acceptance.by_depth)
         self.monitor.record(self.progress.step, acceptance=acceptance.by_depth)
         self.monitor.say(f"step {self.progress.step}: held-out {acceptance}")

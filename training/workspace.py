@@ -77,6 +77,10 @@ class Workspace:
         self.note()
 
     @property
+    def has_checkpoint(self) -> bool:
+        return self._state_file.exists()
+
+    @property
     def wall_s(self) -> float:
         """Over every attempt, less whatever a kill lost."""
         return self._earlier["wall_s"] + time.monotonic() - self._started

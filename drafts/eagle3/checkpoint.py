@@ -4,10 +4,14 @@ import hashlib
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from draftwood.drafts.card import CARD_FILE, fingerprint, read_card, write_card
+from torch import Tensor
+
+from draftwood.drafts.card import CARD_FILE, FORMAT_VERSION, DraftCard, fingerprint, read_card, write_card
+from draftwood.drafts.eagle3 import difference
 from draftwood.drafts.eagle3.config import Eagle3Checkpoint, Eagle3Config
 from draftwood.drafts.eagle3.exchange import is_published, read_published
-from draftwood.drafts.weights_file import read_int8, read_tensors, write_int8
+from draftwood.drafts.eagle3.token_map import TokenMap
+from draftwood.drafts.weights_file import from_int8, read_tensors, split_tensors, to_int8, write_tensors
 from draftwood.spec.errors import UserError
 from draftwood.spec.files import read_json
 from draftwood.spec.models.checkpoint import Checkpoint
@@ -19,6 +23,7 @@ WEIGHTS_FILE = "head.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"
 VOCABULARY_FILE = "vocabulary.safetensors"  # an adapter's own order of tokens
 STORED_KEYS = {"aux_layers": "taps"}  # fields of `Eagle3Config` that a card spells otherwise
+FILE_BYTES = 15_900_000  # a grafted head goes on in head-2.safetensors, so that its files suit a git repository
 SHIPPED = Path(__file__).parents[1] / "weights"
 
 
@@ -48,23 +53,56 @@ def load_head(name_or_folder: str | Path, target: Checkpoint | None = None) -> E
 
 
 def save_head(head: Eagle3Checkpoint, folder: Path) -> None:
-    write_int8(folder / WEIGHTS_FILE, head.weights | {"vocabulary": head.vocabulary.int()})
+    """A head whose card names a shipped `donor` is stored as what differs from it."""
     settings = {STORED_KEYS.get(name, name): value for name, value in asdict(head.config).items()}
-    write_card(folder, head.card | {"label_temperature": head.label_temperature, "head": settings})
+    card = head.card | {"label_temperature": head.label_temperature, "head": settings}
+    weights = head.weights | {"vocabulary": head.vocabulary.int()}
+    if not head.token_map:
+        write_tensors(folder / WEIGHTS_FILE, to_int8(weights))
+        write_card(folder, card)
+        return
+    weights = difference.subtract(weights, _donor_weights(card, head.name))
+    weights |= {f"token_map.{name}": tensor for name, tensor in vars(head.token_map).items() if tensor is not None}
+    parts = split_tensors(to_int8(weights), FILE_BYTES)
+    for number, part in enumerate(parts):
+        write_tensors(_weights_file(folder, number), part)
+    write_card(folder, card | {"weight_files": len(parts)}, FORMAT_VERSION)
+
+
+def _weights_file(folder: Path, number: int) -> Path:
+    return folder / (f"head-{number + 1}.safetensors" if number else WEIGHTS_FILE)
+
+
+def _donor_weights(card: DraftCard, name: str) -> dict[str, Tensor]:
+    """Empty unless the donor ships, since any other may move or go."""
+    if not (source := card.get("donor", {}).get("draft", "")).startswith("shipped:"):
+        return {}
+    folder = SHIPPED / Path(source.removeprefix("shipped:")).name
+    donor = load_head(folder) if is_head(folder) and "donor" not in read_card(folder) else None
+    if donor is None or weights_digest(donor) != card["donor"]["digest"]:
+        raise UserError(f"the draft {name} is stored as changes to {source}, which this draftwood does not have")
+    return donor.weights
 
 
 def _read_ours(folder: Path, name: str) -> Eagle3Checkpoint:
     if not (card := read_card(folder)):
         raise UserError(f"the draft {name} has no {CARD_FILE}")
-    settings, weights = card.pop("head"), read_int8(folder / WEIGHTS_FILE)
+    settings, stored = card.pop("head"), {}
+    for number in range(card.pop("weight_files", 1)):
+        if not (path := _weights_file(folder, number)).is_file():
+            raise UserError(f"the draft {name} lacks {path.name}")
+        stored |= read_tensors(path)
+    weights = from_int8(stored)
+    mapped = {key.removeprefix("token_map."): weights.pop(key) for key in list(weights) if key.startswith("token_map.")}
     aux_layers = tuple(settings.pop(STORED_KEYS["aux_layers"]))
     return Eagle3Checkpoint(
         name=name,
         config=Eagle3Config(**settings, aux_layers=aux_layers),
         vocabulary=weights.pop("vocabulary").long(),
-        weights=weights,
+        weights=difference.add(weights, _donor_weights(card, name)) if mapped else weights,
         label_temperature=card.pop("label_temperature"),
         card=card,
+        token_map=TokenMap(**mapped) if mapped else None,
     )
 
 
@@ -103,7 +141,7 @@ def check_shapes(head: Eagle3Checkpoint, target: Checkpoint) -> None:
         fault = f"it knows {config.vocab_size} tokens, not {vocab_size}"
     elif not config.aux_layers or not all(0 <= layer < layers for layer in config.aux_layers):
         fault = f"it reads layers {list(config.aux_layers)} of a model with {layers}"
-    elif config.hidden_size != hidden_size and not {"embed_tokens", "lm_head"} <= head.weights.keys():
+    elif config.hidden_size != hidden_size and not (head.token_map or {"embed_tokens", "lm_head"} <= set(head.weights)):
         fault = f"it is {config.hidden_size} wide, so it cannot borrow embeddings of size {hidden_size}"
     else:
         return

@@ -6,8 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from draftwood.drafts.card import DraftCard
+from draftwood.drafts.eagle3.token_map import TokenMap
 from draftwood.spec.errors import UserError
 from draftwood.spec.models.architecture import Architecture
+from draftwood.spec.models.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +53,7 @@ class Eagle3Checkpoint:
     vocabulary: Tensor  # int64 target ids: of `lm_head`'s rows, or without one, all tokens, the most frequent first
     label_temperature: float = 1.0  # its softmax imitates the target's at this temperature
     card: DraftCard = field(default_factory=dict)
+    token_map: TokenMap | None = None  # a grafted head's, in place of the target's own tables
 
     def __post_init__(self) -> None:
         config, ids = self.config, self.vocabulary
@@ -70,6 +73,12 @@ class Eagle3Checkpoint:
                 raise UserError(f"{name} of the draft {self.name} is quantised in a way that is not supported")
         if not len(ids) or not 0 <= ids.min() <= ids.max() < config.vocab_size or len(ids.unique()) < len(ids):
             raise UserError(f"the vocabulary of the draft {self.name} repeats token ids, or has some out of range")
+        if self.token_map and not self.token_map.fits(config.hidden_size, config.target_hidden_size, config.vocab_size):
+            raise UserError(f"the token rows of the draft {self.name} do not fit its shape")
+
+    def borrowed_tables(self, target: Checkpoint) -> tuple[Tensor, Tensor]:
+        """The embedding and the output rows for every target id, where `weights` has none."""
+        return self.token_map.tables(target) if self.token_map else (target.embedding(), target.output_weight())
 
 
 def default_aux_layers(layers: int) -> tuple[int, ...]:

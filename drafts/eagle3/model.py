@@ -25,7 +25,8 @@ class Eagle3Model:
         self.token_norm, self.feature_norm, self.last_norm = (
             norms[n] for n in ("input_layernorm", "hidden_norm", "norm")
         )
-        own_embedding = head.weights.get("embed_tokens")
+        mapped, self.output_rows = head.borrowed_tables(target.checkpoint)  # both on the host
+        own_embedding = head.weights.get("embed_tokens", mapped if head.token_map else None)
         self.embedding = target.embedding if own_embedding is None else own_embedding.to(kernels.device, kernels.dtype)
         # The columns of fc undo the target's outlier channels. Scaling the inputs instead lets both sides be rounded.
         scale = w["fc"].square().mean(0).sqrt().clamp(min=1e-12)
@@ -47,7 +48,7 @@ class Eagle3Model:
                 head.weights["lm_head"], order, self.last_norm, kernels, quantize
             )
         else:
-            rows = target.embedding if target.architecture.tied else target.checkpoint.output_weight()
+            rows = target.embedding if target.architecture.tied and not head.token_map else self.output_rows
             self.vocabulary = Vocabulary(
                 rows, order, frequent_rows(target.architecture), self.last_norm, kernels, quantize
             )

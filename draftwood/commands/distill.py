@@ -1,9 +1,11 @@
 """`draftwood distill`"""
 
 import argparse
+import json
 import time
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from draftwood.commands.measure_flags import ENCODING_HELP
 from draftwood.spec.config import CHOICES, DEFAULT_MODEL
@@ -26,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--use-answers", action="store_true", help="train on the file's answers as they are")
     add("--minutes", type=float, help="fit the whole run into this time; 0 sets no limit (default: the preset's)")
     add("--init", metavar="auto|DRAFT", help="continue from a draft; auto is the one that ships for this model")
+    add("--donor", metavar="auto|none|DRAFT", help="the draft to graft onto the model, without --init (default: auto)")
     add("--lora", action="store_true", help="fit a small adapter to the --init draft (default: auto)")
     add("--quantize", choices=CHOICES["quantize"], help="the target's weights while capturing (default: the preset's)")
     add("--preset", metavar="cpu|gpu|FILE", help="the recipe (default: the device's)")
@@ -42,16 +45,22 @@ def run(args: argparse.Namespace) -> None:
     started = time.monotonic()  # the imports below count towards the minutes
     if args.threads is not None and args.threads < 1:
         raise UserError(f"threads must be above 0, not {args.threads}")
+    if args.donor not in (None, "none") and (args.init or args.lora):
+        raise UserError("--donor is for a first draft, so it does not go with --init or --lora")
     import torch
 
     preset = args.preset or ("gpu" if args.device != "cpu" and torch.cuda.is_available() else "cpu")
-    shorthands = {"minutes": args.minutes, "quantize": args.quantize}
+    shorthands = {
+        "minutes": args.minutes,
+        "quantize": args.quantize,
+        "donor": args.donor and json.dumps(args.donor, ensure_ascii=False),
+    }
     recipe = load_recipe(
         preset, args.set + [f"{name}={value}" for name, value in shorthands.items() if value is not None]
     )
     from draftwood.training.distill import distill
 
-    settings = vars(args) | {
+    settings: dict[str, Any] = vars(args) | {
         "recipe": recipe,
         "out": args.out.expanduser(),
         "data": args.data and args.data.expanduser(),

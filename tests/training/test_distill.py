@@ -24,13 +24,6 @@ from draftwood.training.start import random_weights
 from tests.training.commands import command, serve
 
 
-@pytest.fixture(scope="module")
-def draft(target, prompts, tmp_path_factory):
-    out = tmp_path_factory.mktemp("unbroken") / "draft"
-    assert main(command(target, out, "--prompts", prompts, "--data", out.parent / "data")) == 0
-    return out
-
-
 def test_a_distilled_draft_gains_more_than_an_untrained_one_and_changes_no_answer(target, draft, tmp_path):
     head = load_head(draft)
     save_head(replace(head, weights=random_weights(head.config, torch.ones(192), head.weights["norm"])), tmp_path)
@@ -38,7 +31,7 @@ def test_a_distilled_draft_gains_more_than_an_untrained_one_and_changes_no_answe
     assert answers == plain
     assert trained > 1.5 * untrained
     assert head.card["acceptance"]["chain_tokens"] > head.card["acceptance"]["before"]["chain_tokens"]
-    assert sorted(path.name for path in draft.iterdir()) == ["card.json", "head.safetensors"]
+    assert sorted(path.name for path in draft.iterdir()) == ["card.json", "head.safetensors", "prompts.txt"]
 
 
 def test_a_killed_run_resumes_and_ends_with_the_weights_of_an_unbroken_one(target, prompts, draft, tmp_path, capsys):

@@ -41,6 +41,10 @@ class Conversation:
     def answered(self) -> bool:
         return bool(self.answer or self.answer_tokens or self.answer_calls)
 
+    @property
+    def user_texts(self) -> list[str]:
+        return [message["content"] for message in self.messages if message["role"] == "user"]
+
     def encode(self, tokenizer: Tokenizer) -> list[int]:
         """The prompt's token ids, as serving makes them. A model with no chat template gets the bare text."""
         if self.prompt_tokens:

@@ -6,6 +6,7 @@ import json
 import random
 from collections.abc import Iterator, Sequence
 
+from draftwood.drafts.trained_prompts import prompt_digests
 from draftwood.spec.errors import UserError
 from draftwood.spec.scheduling.request import Request, SamplingParams
 from draftwood.spec.text.tokenizer import Tokenizer
@@ -43,11 +44,13 @@ class Jobs:
             digest.update(json.dumps([key, use_answers and [conversation.answer, conversation.answer_tokens]]).encode())
         self.digest = digest.hexdigest()[:16]
         self.prompt_lengths: dict[int, int] = {}  # of each given prompt that the target can take
+        self.prompt_digests: dict[int, set[str]] = {}
 
     def check(self, model: str, vocab_size: int) -> None:
         """Find the prompts to skip before any work is done. They keep their numbers."""
-        encoded = encode_prompts(self.given, self.tokenizer, model, vocab_size)
-        self.prompt_lengths = {job: len(tokens) for job, tokens in encoded}
+        for job, tokens in encode_prompts(self.given, self.tokenizer, model, vocab_size):
+            self.prompt_lengths[job] = len(tokens)
+            self.prompt_digests[job] = prompt_digests(self.given[job].user_texts, tokens)
 
     def numbers(self, first: int = 0) -> Iterator[int]:
         yield from (job for job in self.prompt_lengths if job >= first)
