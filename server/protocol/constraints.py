@@ -1,10 +1,10 @@
 """What the answer must follow: OpenAI's `response_format`, or vLLM's `structured_outputs` and `guided_*`."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
 from draftwood.server.protocol.bodies import Generation, StructuredOutputs
+from draftwood.server.protocol.json_body import decode_object
 from draftwood.server.tools.fields import Constraint, read_response_format
 from draftwood.spec.errors import RequestError
 
@@ -32,10 +32,5 @@ def read_constraint(body: Generation) -> Constraint | None:
 
 def _read(field: str, kind: str, value: Any) -> Constraint | None:
     if kind == "json" and isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise RequestError(f"{field} is not valid JSON", field) from None
-        if not isinstance(value, dict):
-            raise RequestError(f"{field} must be a JSON schema, which is an object", field)
+        value = decode_object(value.encode(errors="replace"), field)
     return None if value is None else Constraint(field, kind, value)

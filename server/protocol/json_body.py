@@ -12,27 +12,33 @@ from draftwood.spec.errors import RequestError
 
 B = TypeVar("B", bound=Body)
 
-TOO_DEEP = f"The body is nested more than {MAX_NESTING} levels deep."
 PLACE = re.compile(r"(?s)(.*?)(?: - at (?:`key` in )?`\$\.?([^`]*)`)?")
 NAMED = re.compile(r"(?s)Object (missing required|contains unknown) field `(.*)`")
 
 
 def decode(raw: bytes, kind: type[B]) -> B:
-    check_counts([raw])
+    return convert(decode_object(raw), kind)
+
+
+def decode_object(raw: bytes, field: str | None = None) -> dict[str, Any]:
+    """A body, or the JSON text in its `field`."""
+    subject = field or "The body"
+    too_deep = f"{subject} is nested more than {MAX_NESTING} levels deep."
+    check_counts([raw], field)
     try:
         fields = msgspec.json.decode(raw.removeprefix(b"\xef\xbb\xbf"))
     except RecursionError:
-        raise RequestError(TOO_DEEP) from None
+        raise RequestError(too_deep, field) from None
     except UnicodeError:
-        raise RequestError("The body is not valid UTF-8.") from None
+        raise RequestError(f"{subject} is not valid UTF-8.", field) from None
     except msgspec.DecodeError as error:
-        raise RequestError(f"The body is not valid JSON: {error}") from None
+        raise RequestError(f"{subject} is not valid JSON: {error}", field) from None
     if not isinstance(fields, dict):
-        raise RequestError("The body must be a JSON object.")
+        raise RequestError(f"{subject} must be a JSON object.", field)
     for name, value in fields.items():
         if is_too_deep(value):
-            raise RequestError(TOO_DEEP, name[:64])
-    return convert(fields, kind)
+            raise RequestError(too_deep, field or name[:64])
+    return fields
 
 
 def convert(fields: dict[str, Any], kind: type[B]) -> B:

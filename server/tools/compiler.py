@@ -24,6 +24,7 @@ REFINEMENTS = (
 )
 BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 IN_PLACE = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+LARK_TEXT = re.compile(r'(?:#|//).*|"(?:\\.|[^"\\])*"|/(?:\\.|[^/\\])+/')  # comments, strings and regular expressions
 
 
 class Refusal(Exception):
@@ -58,6 +59,8 @@ def to_lark(part: dict[str, Any]) -> str:
     if kind == "regex":
         return f"start: /{regex_to_lark(value)}/"
     if not re.search(r"(?m)^[ \t]*[\w-]+\s*::=", value):
+        if re.search(r"\bstop\s*=", LARK_TEXT.sub(" ", value)):  # llguidance would fail in mid-answer
+            raise Refusal(part["field"], "stop= takes tokens back, which a stream cannot do; use suffix=")
         return value
     try:
         return gbnf_to_lark(value)

@@ -84,8 +84,9 @@ class ReplyParser:
         text = self._cursor.text
         for opener in list(re.compile(re.escape(form.opener)).finditer(text, start))[-MAX_TRIED_OPENERS:]:
             trial = ReplyParser(form, None, self._names)
-            calls = (trial.feed(text[opener.start() :]) + trial.finish()).calls
-            if calls and all(call.name in self._names and _is_json(call.arguments) for call in calls):
+            rest = trial.feed(text[opener.start() :]) + trial.finish()
+            whole = all(call.name in self._names and _is_json(call.arguments) for call in rest.calls)
+            if rest.calls and whole and not rest.content.startswith(form.opener):
                 return opener.start()
         return len(text)
 

@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 from draftwood.spec.errors import RequestError, UserError
 from draftwood.spec.outputs import Logprobs, Output, Step, StepStats, TraceNode
@@ -27,6 +28,8 @@ def say(text, step=3, pause_ms=0, **options):
 
 
 class ScriptedEngine:
+    grammars = SimpleNamespace(compile=lambda grammar: None)  # a script follows no grammar
+
     def __init__(self, config):
         gate = Path(os.environ.get(GATE_VARIABLE, os.devnull))
         while (order := gate.read_text()) == "wait":

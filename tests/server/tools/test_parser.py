@@ -73,6 +73,25 @@ def test_reasoning_is_kept_apart_and_may_mention_calls():
     assert parse("<think>cut </thi", None, THINK) == ("cut </thi", "", [])
 
 
+@pytest.mark.parametrize(
+    ("form", "call"),
+    [
+        (HERMES, f"<tool_call>\n{F}\n</tool_call>"),
+        (MISTRAL_LIST, f"[TOOL_CALLS][{F}]"),
+        (MISTRAL, '[TOOL_CALLS]f[ARGS]{"a": [1, "}"]}'),
+        (LLAMA3, f"<|python_tag|>{F}"),
+    ],
+)
+def test_a_whole_call_in_reasoning_that_never_closes_is_a_call(form, call):
+    text = f"<think>Use {form.opener} now.\n{call}"
+    for cuts in ((), range(len(text))):
+        assert parse(text, form, THINK, cuts) == (f"Use {form.opener} now.", "", BOTH[:1])
+    for unfit in (call.replace('"f"', '"g"').replace("]f[", "]g["), call[: call.index("[1")]):
+        assert parse(f"<think>{unfit}", form, THINK) == (unfit.rstrip(), "", [])
+    parser = ReplyParser(form, THINK, NAMES)
+    assert not (parser.feed(text) + parser.finish(cut_short=True)).calls  # the model might yet have changed its mind
+
+
 def test_text_and_arguments_stream_without_waiting_for_the_end():
     parser = ReplyParser(HERMES, THINK)
     assert parser.feed("<think>Let").reasoning == "Let"
