@@ -15,6 +15,7 @@ COMMANDS = {
     "chat": "talk to a model or a server, with drafted tokens coloured",
     "generate": "complete one prompt",
     "distill": "train a draft for a model",
+    "drafts": "list, inspect and publish drafts",
     "export": "write a draft for vLLM, SGLang, speculators or llama.cpp",
     "eval": "measure a draft's acceptance, or a quantised model's quality",
     "bench": "load-test any OpenAI-compatible server",

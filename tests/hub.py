@@ -60,7 +60,7 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        self.wfile.write(b"" if self.command == "HEAD" else body)
 
     def log_message(self, *args):
         pass

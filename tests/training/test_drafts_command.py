@@ -1,0 +1,108 @@
+"""`draftwood drafts`, with huggingface_hub talking to a hub on loopback."""
+
+import base64
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+from huggingface_hub import HfApi, ModelCard, constants
+
+from draftwood.cli import main
+from draftwood.drafts.eagle3.checkpoint import load_head, weights_digest
+from tests.hub import Handler, Hub
+from tests.models import SMALL, edit
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+class WritableHandler(Handler):
+    def do_POST(self):
+        hub, body = self.server.hub, self.rfile.read(int(self.headers["Content-Length"]))
+        address = f"http://127.0.0.1:{self.server.server_port}/team/draft"
+        if self.headers["Authorization"] != "Bearer writer":
+            return self.reply({"error": "Invalid credentials"}, 401, {"Content-Type": "application/json"})
+        match self.path.strip("/").split("/"):
+            case ["api", "repos", "create"]:
+                hub.created = json.loads(body)
+                self.reply({"url": address})
+            case ["api", "validate-yaml"]:
+                self.reply({})
+            case [*_, "preupload", "main"]:
+                files = json.loads(body)["files"]
+                self.reply({"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]})
+            case [*_, "commit", "main"]:
+                for file in (line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"):
+                    (hub.files / file["path"]).write_bytes(base64.b64decode(file["content"]))
+                commit = hub.push(hub.files)
+                self.reply({"commitUrl": f"{address}/commit/{commit}", "commitOid": commit})
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = Hub(tmp_path / "home")
+    hub.server.RequestHandlerClass, hub.files, hub.created = WritableHandler, tmp_path / "repository", None
+    hub.files.mkdir()
+    hub.push(hub.files)
+    endpoint = f"http://127.0.0.1:{hub.server.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr("draftwood.training.publish.HfApi", partial(HfApi, endpoint))
+    monkeypatch.setenv("HF_TOKEN", "writer")
+    yield hub
+    hub.server.shutdown()
+
+
+def test_list_shows_shipped_drafts_and_a_folders_even_beside_a_damaged_one(tmp_path, capsys):
+    (tmp_path / "card.json").write_text("{")
+    assert main(["drafts", "list", str(STORED), str(tmp_path)]) == 0
+    rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line.strip()}
+    assert SMALL in rows["shipped:smollm2-135m-instruct"] and "4.1" in rows["shipped:smollm2-135m-instruct"]
+    assert "EAGLE-3 head" in rows[str(STORED / "draft")] and "adapter for" in rows[str(STORED / "adapter")]
+    assert str(tmp_path) in rows and str(STORED / "model") not in rows
+
+
+def test_inspect_takes_the_names_that_list_shows(capsys):
+    assert main(["drafts", "inspect", "shipped:smollm2-135m-instruct"]) == 0
+    shown = capsys.readouterr().out
+    assert SMALL in shown and "2, 15, 27" in shown
+    assert main(["drafts", "inspect", str(STORED / "adapter"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == json.loads((STORED / "adapter" / "card.json").read_text())
+
+
+def test_a_published_draft_is_private_has_a_model_card_and_leaves_its_prompts_behind(hub, tmp_path, capsys):
+    draft = shutil.copytree(STORED / "draft", tmp_path / "draft")
+    (draft / "prompts.txt").write_text("digests")
+    edit(draft / "card.json", target={"name": "org/model@v2"})
+    arguments = ["drafts", "publish", str(draft), "team/draft", "--license", "mit"]
+    assert main([*arguments, "--dry-run"]) == 0
+    assert hub.created is None
+    shown = capsys.readouterr().out
+    assert main(arguments) == 0
+    assert hub.created.get("private") or hub.created["visibility"] == "private"
+    assert sorted(hub.commits[hub.main]) == ["README.md", "card.json", "head.safetensors"]
+    assert weights_digest(load_head(hub.files)) == weights_digest(load_head(draft))
+    card = ModelCard.load(hub.files / "README.md")
+    assert (card.data.base_model, card.data.license) == ("org/model", "mit")
+    assert "draftwood serve org/model@v2 --draft team/draft" in card.text and card.text in shown
+    assert main(arguments) == 1
+    assert "already holds a draft" in capsys.readouterr().err and len(hub.commits) == 2
+
+
+def test_mistakes_get_one_line_and_upload_nothing(hub, monkeypatch, capsys):
+    monkeypatch.setenv("HF_TOKEN", "reader")
+    mistakes = {
+        "hf auth login": ("publish", STORED / "draft", "team/draft"),
+        "as OWNER/NAME": ("publish", STORED / "draft", "draft"),
+        "which others do not have": ("publish", STORED / "adapter", "team/draft"),
+        "is not an EAGLE-3 draft": ("inspect", STORED / "model"),
+        "there is no draft shipped:..": ("inspect", "shipped:.."),
+        "there is no folder": ("list", STORED / "absent"),
+    }
+    for fault, arguments in mistakes.items():
+        assert main(["drafts", *map(str, arguments)]) == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        assert fault in line
+    assert hub.created is None and len(hub.commits) == 1
