@@ -8,9 +8,11 @@ from pathlib import Path
 
 from draftwood.commands import measure_flags as flags
 from draftwood.commands.engine_flags import add_engine_flags, engine_settings
+from draftwood.drafts.trained_prompts import prompt_digests
 from draftwood.evals import acceptance_report as report
 from draftwood.evals.acceptance import Prompt, generate_all
 from draftwood.evals.display import check_plot, progress
+from draftwood.evals.overlap import warn_of_overlap
 from draftwood.evals.results import Record, check_writable, load_result, save_result
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
@@ -58,21 +60,27 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--plot, --against and --tensor-parallel-size are for acceptance, not --quality")
     conversations = read_conversations(args.prompts, args.encoding)[: args.count]
     tokenizer = Tokenizer.load(config.model, args.chat_template)
-    encoded = encode_prompts(conversations, tokenizer, config.model)
+    encoded = list(encode_prompts(conversations, tokenizer, config.model))
     prompts = [Prompt(tokens, conversations[index].category or "none") for index, tokens in encoded]
     prompts = list({prompt.digest: prompt for prompt in prompts}.values())  # a repeat would narrow the interval falsely
-    return (check_quality if args.quality else check_acceptance)(config, prompts, args)
+    if args.quality:
+        return check_quality(config, prompts, args)
+    digests = {tuple(tokens): prompt_digests(conversations[index].user_texts, tokens) for index, tokens in encoded}
+    return check_acceptance(config, prompts, list(digests.values()), args)
 
 
-def check_acceptance(config: EngineConfig, prompts: list[Prompt], args: argparse.Namespace) -> int:
-    baseline = None
+def check_acceptance(
+    config: EngineConfig, prompts: list[Prompt], digests: list[set[str]], args: argparse.Namespace
+) -> int:
+    baseline, seen = None, warn_of_overlap(config, digests)
     if args.against and Path(args.against).is_file():
         baseline = load_result(Path(args.against), "acceptance")
         report.check_baseline(baseline, prompts, args.temperature, args.max_tokens)
     elif args.against:
+        warn_of_overlap(replace(config, draft=args.against), digests)
         baseline = measure(replace(config, draft=args.against), prompts, args)
         gc.collect()  # one model in memory at a time
-    result = measure(config, prompts, args)
+    result = measure(config, prompts, args) | {"trained_prompts": seen}
     if baseline:
         report.add_baseline(result, baseline)
     if args.json:

@@ -1,5 +1,6 @@
 """`draftwood distill` from end to end, on a tiny model."""
 
+import json
 import os
 import subprocess
 import sys
@@ -138,3 +139,19 @@ def test_mistakes_get_one_line_and_harm_nothing(target, prompts, draft, tmp_path
     for fault, arguments in mistakes.items():
         assert main(command(target, *arguments)) == 1
         assert fault in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_eval_counts_the_prompts_that_a_draft_or_its_ancestor_was_trained_on(target, prompts, draft, tmp_path, caplog):
+    def seen(draft, prompts):
+        flags = ["--draft", draft, "--prompts", prompts, "--json", tmp_path / "result.json", "--max-tokens", 3]
+        flags += ["--temperature", 0, "--threads", 1, "--kv-cache-gb", 0.01]
+        assert main(["eval", target, *map(str, flags)]) == 0
+        return json.loads((tmp_path / "result.json").read_text())["trained_prompts"]
+
+    (new := tmp_path / "new.txt").write_text("one\ntwo\nthree\n")
+    assert seen(draft, new) == 0 and seen("lookup", prompts) is None
+    assert "was trained on" not in caplog.text
+    assert main(command(target, tmp_path / "child", "--prompts", new, "--lora", "--init", draft)) == 0
+    assert seen(tmp_path / "child", new) == 2
+    assert seen(tmp_path / "child", prompts) == 108  # the other 12 were held out
+    assert "was trained on 108 of these 120 prompts" in caplog.text
