@@ -16,6 +16,7 @@ from draftwood.training.data.batches import Batch
 from draftwood.training.data.capture import Capture
 from draftwood.training.data.conversation import Conversation
 from draftwood.training.data.jobs import Jobs
+from draftwood.training.data.opening import SharedOpening
 from draftwood.training.data.shards import Example
 from draftwood.training.export import export
 from draftwood.training.model import TrainableEagle3
@@ -23,7 +24,7 @@ from draftwood.training.recipe import Recipe
 from draftwood.verify_kernels import batch as paged
 from draftwood.verify_kernels.backends import load_kernels
 from tests.heads import random_head
-from tests.models import tiny_model
+from tests.models import CHATML, tiny_model
 
 CPU = torch.device("cpu")
 VARIANTS = [{}, {"norm_before_residual": True, "norm_output": True, "aux_layers": (1, 2, 3)}]
@@ -115,6 +116,34 @@ def test_captured_features_and_labels_are_transformers_through_preemption(target
         assert ((features - states).norm(dim=1) / states.norm(dim=1)).max() < 0.05
         logprobs = result.logits[0, -len(label_ids) - 1 : -1].log_softmax(1).gather(1, label_ids.long())
         assert (logprobs - label_logprobs).abs().mean() < 0.05
+
+
+@pytest.mark.parametrize("kv_cache_gb", [0.01, 4e-4], ids=["roomy", "preempting"])
+def test_a_templates_opening_is_computed_once_and_every_example_is_unchanged(target, kv_cache_gb, monkeypatch):
+    texts = ["", *(f"{n} differs" for n in range(4)), *(f"the same for more than a whole page, {n}" for n in range(3))]
+    given = [Conversation([{"role": "user", "content": text}]) for text in texts]
+    tokenizer = Tokenizer.load(target.name, "{{ 'You are a long system prompt. ' * 2 }}" + CHATML)
+    settings = {"draft": "off", "device": "cpu", "threads": 1, "max_step_rows": 24, "kv_cache_gb": kv_cache_gb}
+
+    def captured():
+        engine = build_engine(EngineConfig(model=target.name, **settings))
+        capture = Capture(engine, Jobs(given, tokenizer, Recipe(max_answer_tokens=20), False), (0, 2, 3), 192)
+        commit, rows, examples = capture.commit, [], {}
+        capture.commit = lambda commits, states: (
+            rows.extend(r for _, _, rs in commits for r in rs),
+            commit(commits, states),
+        )
+        for job in range(len(given)):
+            capture.start(job)
+        while capture.recordings:
+            examples |= {job: tuple(example) for job, example in capture.step()}
+        return examples, len(rows)
+
+    shared, shared_rows = captured()
+    monkeypatch.setattr(SharedOpening, "admit", lambda self, request: request)
+    apart, apart_rows = captured()
+    torch.testing.assert_close(shared, apart, rtol=0, atol=0)
+    assert shared_rows <= apart_rows - 2 * 64
 
 
 def test_attention_never_goes_to_cudnn_and_suits_the_memory_efficient_kernel(target, monkeypatch):

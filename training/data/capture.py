@@ -1,6 +1,7 @@
 """Have the engine answer prompts, and keep its hidden states and soft labels."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -14,6 +15,7 @@ from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.spec.speculation.drafter import Commit
 from draftwood.training.data.conversation import Conversation
 from draftwood.training.data.jobs import OWN_PROMPT_TOKENS, Jobs
+from draftwood.training.data.opening import SharedOpening
 from draftwood.training.data.shards import Example
 
 SHORTEST_CUT_TOKENS = 16
@@ -45,6 +47,10 @@ class Capture:
         self.engine, self.jobs, self.aux_layers, self.width = engine, jobs, aux_layers, width
         self.positions = min(jobs.recipe.max_positions, engine.info.max_model_len)
         self.recordings: dict[str, Recording] = {}
+        opening: list[int] = []
+        with suppress(UserError):  # the template may insist on a system turn
+            opening = jobs.tokenizer.encode(jobs.template_opening(), add_special_tokens=False)
+        self.opening = SharedOpening(opening, width)
         engine.observers.append(self)
 
     @property
@@ -76,6 +82,7 @@ class Capture:
         for sequence, start, rows in commits:
             if (buffer := self.recordings[sequence.request.id].features) is not None:
                 buffer[start : start + len(rows)] = features[rows]
+                self.opening.exchange(sequence.request, buffer, start, start + len(rows))
 
     def release(self, sequence: Sequence) -> None:
         """A preempted sequence comes back to the same buffer, and writes the same values again."""
@@ -114,7 +121,7 @@ class Capture:
         request, answer_start = self.jobs.answer(job, conversation, self.positions)
         buffer = torch.zeros(len(request.prompt) + request.max_tokens, self.width, dtype=torch.bfloat16)
         try:
-            self._add(request, Recording(job, list(request.prompt), answer_start, buffer))
+            self._add(self.opening.admit(request), Recording(job, list(request.prompt), answer_start, buffer))
         except RequestError as error:
             raise UserError(f"{conversation.place}: {error}") from None
 

@@ -57,11 +57,15 @@ class Jobs:
         if self.endless:
             yield from itertools.count(max(first, len(self.given)))
 
+    def template_opening(self) -> str:
+        """What comes before the user's first words."""
+        frame = self.tokenizer.render_chat([{"role": "user", "content": SLOT}]) if self.tokenizer.chat_template else ""
+        return frame.partition(SLOT)[0]
+
     def ask(self, job: int) -> Request:
         """Have the target write a prompt, by carrying on in the user's turn."""
-        frame = self.tokenizer.render_chat([{"role": "user", "content": SLOT}]) if self.tokenizer.chat_template else ""
-        text = frame.partition(SLOT)[0] + self._opening(job)
-        prompt = self.tokenizer.encode(text or "\n", add_special_tokens=not frame)
+        text = self.template_opening() + self._opening(job)
+        prompt = self.tokenizer.encode(text or "\n", add_special_tokens=not self.tokenizer.chat_template)
         sampling = SamplingParams(temperature=1.0, min_p=0.02, seed=self._seed(job))
         return Request(id=f"ask-{job}", prompt=prompt, max_tokens=OWN_PROMPT_TOKENS, min_tokens=3, sampling=sampling)
 
