@@ -104,6 +104,7 @@ def test_a_bad_row_is_named_by_its_line_and_never_quoted(tmp_path, name, content
     ("name", "content", "prompts"),
     [
         ("p.jsonl", '{"prompt":"Sort these","items":["pear","fig"]}', ["Sort these"]),
+        ("p.json", '// exported\n[{"prompt": "one"},\n {"prompt": "two"}]', ["one", "two"]),
         ("p.json", '{"Question":"Sum these","data":[1,2]}', ["Sum these"]),
         (
             "p.csv",
@@ -163,3 +164,36 @@ def test_odd_sharegpt_rows_are_converted_or_skipped_and_counted_before_any_work(
     jobs.check("model", 259)
     assert len(list(jobs.numbers())) == 41
     assert "skipped 1 of 42 rows" in caplog.text and "line 42" in caplog.text
+
+
+def test_rows_with_tools_give_the_tokens_of_transformers_in_openais_layout_and_sharegpts(tmp_path):
+    tokenizer = Tokenizer(byte_tokenizer())
+    tokenizer.hf.chat_template = (
+        "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% for call in m.tool_calls or [] %}"
+        "{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}{% endfor %}"
+        "{{ '[assistant]' if add_generation_prompt }}"
+    )
+    function = {"name": "weather", "description": "Now", "parameters": {"type": "object", "properties": {}}}
+    tools = [{"type": "function", "function": function}]
+
+    def history(spell):
+        calls = [{"name": "weather", "arguments": spell({"city": city})} for city in ("Oslo", "Köln")]
+        first, second = (
+            {"role": "assistant", "content": "", "tool_calls": [{"id": "1", "type": "function", "function": call}]}
+            for call in calls
+        )
+        return [USER, first, {"role": "tool", "tool_call_id": "1", "content": "rain"}, second]
+
+    calls = [json.dumps(message["tool_calls"][0]["function"]) for message in history(dict)[1::2]]
+    turns = zip(
+        ("human", "function_call", "observation", "function_call"), (ASK, calls[0], "rain", calls[1]), strict=True
+    )
+    rows = [
+        {"messages": history(json.dumps), "tools": tools},
+        {"conversations": [{"from": who, "value": text} for who, text in turns], "tools": json.dumps([function])},
+    ]
+    expected = tokenizer.hf.apply_chat_template(history(dict), tools=tools, return_dict=False)
+    openai, sharegpt = read(tmp_path, "p.jsonl", "\n".join(map(json.dumps, rows)))
+    for conversation in (openai, sharegpt):
+        assert conversation.encode(tokenizer) + conversation.encode_answer(tokenizer) == expected
+        assert tokenizer.decode(conversation.encode_answer(tokenizer)) == 'weather{"city": "Köln"}'

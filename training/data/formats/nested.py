@@ -33,8 +33,9 @@ def wrapper_key(value: Any, columns: Collection[str]) -> str | None:
 def json_rows(text: str, columns: Collection[str]) -> Rows:
     decode, at, line, inside = json.JSONDecoder(strict=False).raw_decode, 0, 1, False
     # A file that is one array is opened, so that each element keeps its own line.
-    one_array = bool(re.match(r"\s*\[", text)) and not re.match(r"\s*\[.*\][ \t]*\n\s*\[", text)
-    if re.match(r'\s*\[\s*\{\s*"(role|from)"', text):
+    rows = text[comments.end() :] if (comments := GAP.match(text)) else text
+    one_array = rows.startswith("[") and not re.match(r"\[.*\][ \t]*\n\s*\[", rows)
+    if re.match(r'\[\s*\{\s*"(role|from)"', rows):
         one_array = False  # the messages of one conversation
     while True:
         gap = GAP.match(text, at)
