@@ -87,7 +87,8 @@ def _donor_weights(card: DraftCard, name: str) -> dict[str, Tensor]:
 def _read_ours(folder: Path, name: str) -> Eagle3Checkpoint:
     if not (card := read_card(folder)):
         raise UserError(f"the draft {name} has no {CARD_FILE}")
-    settings, stored = card.pop("head"), {}
+    settings = card.pop("head")
+    stored: dict[str, Tensor] = {}
     for number in range(card.pop("weight_files", 1)):
         if not (path := _weights_file(folder, number)).is_file():
             raise UserError(f"the draft {name} lacks {path.name}")
