@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install serve test test-real test-cluster test-exchange test-gateways soak lint fuzz
+.PHONY: install serve test test-real test-cluster test-exchange test-formats test-gateways soak lint fuzz
 
 install: $(INSTALLED)
 
@@ -35,6 +35,11 @@ test-exchange: $(INSTALLED)
 	test -d build/speculators || $(BIN)/pip install --no-deps --target build/speculators $(SPECULATORS)
 	PYTHONPATH=build/speculators $(BIN)/python -c "import speculators"
 	PYTHONPATH=build/speculators $(BIN)/pytest tests/training/test_model.py $(ARGS)
+
+# AWQ and GPTQ files, written by those formats' own packages. Their pins would replace torch too.
+test-formats: $(INSTALLED)
+	test -d build/formats || $(BIN)/pip install --no-deps --target build/formats autoawq==0.2.9 auto-gptq==0.7.1
+	FORMAT_PACKAGES=build/formats $(BIN)/pytest tests/spec/models/test_quantization.py $(ARGS)
 
 # Other people's gateways and clients, in a venv of their own. Also needs nginx, prometheus and systemd-analyze.
 GATEWAYS_VENV ?= .venv-gateways

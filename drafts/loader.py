@@ -18,7 +18,7 @@ from draftwood.spec.engine import Engine
 from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.hub import find
-from draftwood.spec.models.model import Model
+from draftwood.spec.models.model import Model, load_model
 from draftwood.spec.parallel.leader import LeaderModel
 from draftwood.spec.speculation.drafter import Drafter, Observer
 from draftwood.verify_kernels.backends import load_kernels
@@ -34,7 +34,7 @@ def build_engine(config: EngineConfig) -> Engine:
     if config.tensor_parallel_size > 1:
         return attach_drafters(config, LeaderModel(config, checkpoint, dtype, context_length(config, checkpoint)))
     kernels = load_kernels(config.backend, config.device, dtype, config.threads)
-    return attach_drafters(config, Model(checkpoint, kernels, context_length(config, checkpoint), config.quantize))
+    return attach_drafters(config, load_model(checkpoint, kernels, context_length(config, checkpoint), config.quantize))
 
 
 def attach_drafters(config: EngineConfig, target: Model) -> Engine:
@@ -63,10 +63,13 @@ def with_lookup(words: str, config: EngineConfig) -> str:
 def read_draft(source: str | Path, target: Checkpoint) -> Draft:
     """Read a draft's files and check that it suits the target. This touches no kernels, so any thread may do it."""
     if is_head(find(source, weights=False)):
+        target.check_gives_states()
         head = load_head(source, target)
         check_target(head, target)
         return head
     small = Checkpoint.open(source)
+    if small.architecture.is_recurrent or small.architecture.model_class:
+        raise UserError(f"{small.name} cannot be a draft: its family runs only as a target")
     check_tokenizer(small, target)
     return small
 

@@ -32,6 +32,6 @@ def install_draft(engine: Engine, draft: Draft, words: str, keep_prefixes: bool 
     for sequence in engine.scheduler.running:
         engine.drafter_set.each(old, lambda leaving, sequence: leaving.release(sequence), sequence)
     engine.runner.set_drafters([*kept, new])
-    engine.caches[1:] = [drafter.model.cache]
+    engine.caches[:] = [*target.caches, drafter.model.cache]
     generation = engine.info.prefix_generation + (0 if keep_prefixes and inherits else 1)
     engine.info = replace(engine.info, draft=with_lookup(words, config), prefix_generation=generation)

@@ -41,7 +41,7 @@ def in_turns(works: Mapping[K, Callable[[], object]], rounds: int) -> dict[K, fl
 
 
 def weight_count(arch: Architecture) -> int:
-    return arch.block_weight_count + arch.hidden_size * arch.vocab_size
+    return round(arch.weights_read(1)) + arch.hidden_size * arch.vocab_size
 
 
 def print_bandwidth(engine: Engine, kernels: CpuKernels) -> None:

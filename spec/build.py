@@ -17,7 +17,7 @@ from draftwood.spec.runners.eager import EagerRunner
 from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.spec.scheduling.request import ModelInfo, Request
 from draftwood.spec.speculation.controller import Controller
-from draftwood.spec.speculation.costs import StepCosts
+from draftwood.spec.speculation.costs import StepCosts, varied_tokens, work_curve
 from draftwood.spec.speculation.drafter import Observer
 from draftwood.spec.speculation.drafter_set import DrafterSet
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch, Rows
@@ -28,13 +28,15 @@ log, progress = logging.getLogger(__name__), logging.getLogger("draftwood.progre
 
 GB = 1 << 30
 CPU_POOL_BYTES = 2 * GB  # by default, or one whole context if that is more
+SNAPSHOTS = 32  # of recurrent states, beside those of the running sequences
 GPU_HEADROOM_BYTES = 3 * GB  # for activations, logits and graphs
 
 
 class Paged(Protocol):
     """Keeps keys under the pool's page numbers."""
 
-    cache: KVCache
+    @property
+    def cache(self) -> KVCache: ...
 
     def page_bytes(self, kv_dtype: str) -> int: ...
 
@@ -48,7 +50,7 @@ def context_length(config: EngineConfig, checkpoint: Checkpoint) -> int:
     return config.max_model_len or most
 
 
-def pool_pages(config: EngineConfig, device: torch.device, max_len: int, page_bytes: int) -> int:
+def pool_bytes(config: EngineConfig, device: torch.device, context_bytes: int) -> float:
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.empty_cache()
@@ -56,8 +58,7 @@ def pool_pages(config: EngineConfig, device: torch.device, max_len: int, page_by
     if config.kv_cache_gb:
         if config.kv_cache_gb * GB > free:
             raise UserError(f"kv_cache_gb is {config.kv_cache_gb:g}, but only {free / GB:.1f} GB of memory is free")
-        return int(config.kv_cache_gb * GB // page_bytes)
-    context_pages = pages_for(max_len + MAX_TREE_ROWS)
+        return config.kv_cache_gb * GB
     if on_gpu and config.gpu_memory_utilization:
         total = torch.cuda.mem_get_info(device)[1]
         allowed = config.gpu_memory_utilization * total - torch.cuda.memory_reserved(device)
@@ -66,24 +67,37 @@ def pool_pages(config: EngineConfig, device: torch.device, max_len: int, page_by
     elif on_gpu:
         size = max(0.9 * free - GPU_HEADROOM_BYTES, free / 2)
     else:
-        size = min(max(CPU_POOL_BYTES, context_pages * page_bytes), free / 2)
-    return min(int(size // page_bytes), config.max_num_seqs * context_pages)
+        size = min(max(CPU_POOL_BYTES, context_bytes), free / 2)
+    return size
+
+
+def pool_sizes(
+    config: EngineConfig, device: torch.device, max_len: int, page_bytes: int, state_bytes: int = 0
+) -> tuple[int, int]:
+    """The pages, and the slots for recurrent states. Those get up to half of the pool."""
+    context_pages = pages_for(max_len + MAX_TREE_ROWS)
+    size = pool_bytes(config, device, context_pages * page_bytes * (2 if state_bytes else 1))
+    slots = max(min(int(size / 2 // state_bytes), config.max_num_seqs + SNAPSHOTS), 1) if state_bytes else 1
+    pages = max(int((size - slots * state_bytes) // page_bytes), 0)
+    return pages if config.kv_cache_gb else min(pages, config.max_num_seqs * context_pages), slots
 
 
 @torch.inference_mode()
 def assemble(
     config: EngineConfig, model: Model, drafters: Sequence[Observer], draft: str, draft_models: Sequence[Paged] = ()
 ) -> Engine:
-    checkpoint, paged = model.checkpoint, [model, *draft_models]
+    checkpoint = model.checkpoint
+    paged: list[Paged] = [model, *draft_models]
     max_len, page_bytes = context_length(config, checkpoint), sum(p.page_bytes(config.kv_cache_dtype) for p in paged)
-    pages = pool_pages(config, model.kernels.device, max_len, page_bytes)
+    pages, state_slots = pool_sizes(config, model.kernels.device, max_len, page_bytes, model.state_bytes)
     if (fits := pages * PAGE_TOKENS - 1) < max_len:
         if config.max_model_len or pages < 2:
-            needed_gb = max(pages_for(max_len + 1), 2) * page_bytes / GB
+            needed_gb = max(pages_for(max_len + 1), 2) * page_bytes * (2 if model.state_bytes else 1) / GB
             raise UserError(f"a context of {max_len} tokens needs a KV pool of {needed_gb:.3g} GB; raise kv_cache_gb")
         log.warning("the KV pool limits the context to %d tokens; raise kv_cache_gb for all %d", fits, max_len)
         max_len = fits
-    for part in paged:
+    model.allocate(pages, config.kv_cache_dtype, state_slots)
+    for part in draft_models:
         part.allocate(pages, config.kv_cache_dtype)
     info = ModelInfo(
         vocab_size=checkpoint.architecture.vocab_size,
@@ -97,7 +111,7 @@ def assemble(
     )
     progress.info("timing steps and warming up")
     engine = Engine(config, info, make_runner(config, model, drafters, max_len))
-    engine.caches = [part.cache for part in paged]
+    engine.caches = [*model.caches, *(part.cache for part in draft_models)]
     if max_len > 8:
         list(engine.run([Request(id="warm-up", prompt=[0] * 4, max_tokens=4, ignore_eos=True)]))
     return engine
@@ -105,7 +119,9 @@ def assemble(
 
 def uses_graphs(config: EngineConfig, model: Model) -> bool:
     """Tensor-parallel ranks are told each step's rows by the host, so their leader cannot pick them on the device."""
-    return model.kernels.name == "triton" and not config.eager and config.tensor_parallel_size == 1
+    return (
+        model.kernels.name == "triton" and model.can_capture and not config.eager and config.tensor_parallel_size == 1
+    )
 
 
 def make_runner(config: EngineConfig, model: Model, drafters: Sequence[Observer], max_len: int) -> Runner[Any]:
@@ -113,13 +129,13 @@ def make_runner(config: EngineConfig, model: Model, drafters: Sequence[Observer]
         from draftwood.spec.runners.cuda_graph.build import graph_runner  # needs Triton
 
         return graph_runner(config, model, drafters, max_len)
-    costs = StepCosts.measure(partial(dummy_pass, model), max(max_len, 16))
+    costs = StepCosts.measure(partial(dummy_pass, model), max(max_len, 16), work=work_curve(model.architecture))
     return EagerRunner(model, Controller(DrafterSet(drafters), costs, config.tree_rows, config.tree_width))
 
 
 def dummy_pass(model: Model, rows: int, keys: int, prompt: bool = False) -> None:
     """A pass to be timed, over one sequence with that many cached keys. A prompt needs logits for its last row only."""
     batch = Batch.of([Rows.chain(range(pages_for(keys + rows)), keys, rows)], model.kernels.device)
-    hidden = model([0] * rows, batch)[0]
+    hidden = model(varied_tokens(rows, model.architecture.vocab_size), batch)[0]
     model.lm_head(hidden[-1:] if prompt else hidden)
     model.kernels.synchronize()

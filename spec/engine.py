@@ -15,6 +15,7 @@ from draftwood.spec.scheduling.page_pool import PagePool
 from draftwood.spec.scheduling.request import ModelInfo, Request
 from draftwood.spec.scheduling.scheduler import Plan, Scheduler
 from draftwood.spec.scheduling.sequence import Sequence
+from draftwood.spec.scheduling.state_pool import StatePool
 from draftwood.spec.speculation.tree import Tree
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS
 from draftwood.verify_kernels.interface import KVCache
@@ -26,7 +27,12 @@ class Engine:
         self.model, self.drafter_set = runner.model, runner.controller.drafter_set
         self.observers = self.drafter_set.observers
         self.max_depth = min(MAX_TREE_ROWS, self.model.architecture.shortest_window) - 1
-        self.pool = PagePool(info.kv_pages)
+        model = self.model
+        self.pool = (
+            StatePool(info.kv_pages, model.state_slots, model.copy_state)
+            if model.recurrences
+            else PagePool(info.kv_pages)
+        )
         device = self.model.kernels.device.type
         self.scheduler = Scheduler(config, self.pool, runner.controller.costs, device, self.drafter_set.release)
         self.grammars = Grammars(self.model.checkpoint)

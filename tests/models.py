@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.hub import find
-from draftwood.spec.models.model import Model
+from draftwood.spec.models.model import load_model
 from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.verify_kernels.backends import load_kernels
 from draftwood.verify_kernels.batch import Batch, Rows
@@ -49,8 +49,9 @@ def tiny_model(folder, family="llama", seed=0, dtype=torch.float32, **config):
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | config))
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide a missing one
+        for name, parameter in model.state_dict().items():
+            # Norms start at one and biases at zero, which would hide a missing one.
+            if parameter.ndim == 1 or name.endswith("_bias"):
                 parameter.add_(torch.randn_like(parameter) * 0.3)
     model.to(dtype).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
@@ -63,7 +64,7 @@ def edit(file, **changes):
 
 def our_logits(source, tokens, backend="cpu", dtype=torch.float32, quantize="none"):
     checkpoint = source if isinstance(source, Checkpoint) else Checkpoint.open(source)
-    model = Model(checkpoint, load_kernels(backend, "cpu", dtype, 1), len(tokens), quantize)
+    model = load_model(checkpoint, load_kernels(backend, "cpu", dtype, 1), len(tokens), quantize)
     model.allocate(pages := pages_for(len(tokens)))
     batch = Batch.of([Rows.chain(range(pages), 0, len(tokens))], model.kernels.device)
     return model.lm_head(model(tokens, batch)[0])

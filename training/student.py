@@ -86,7 +86,7 @@ class Student:
             self.head = base if "lm_head" in own else replace(base, vocabulary=self.frequent)
         else:
             config = new_head_config(target, recipe)
-            norm = target.tensor(f"{target.architecture.norm.module}.weight")
+            norm = target.last_norm()
             self.frequent = by_frequency(counts, torch.arange(len(counts)), 1000)
             if recipe.structured_start:
                 weights = structured_weights(config, sample, norm, embedding, output)

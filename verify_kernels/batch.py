@@ -1,7 +1,7 @@
 """The rows of one forward pass, and which keys each of them sees."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 
 PAGE_TOKENS = 16
 MAX_TREE_ROWS = 64  # the bits of a branch
+MAX_DRAFTED_ROWS = 512  # of all trees together, in a model with recurrent layers
 
 
 class Rows(NamedTuple):
@@ -24,10 +25,11 @@ class Rows(NamedTuple):
     pages: Sequence[int]
     trunks: Sequence[int]
     branches: Sequence[int]
+    state_slot: int = 0  # where recurrent layers keep the sequence's state
 
     @classmethod
-    def chain(cls, pages: Sequence[int], start: int, count: int) -> "Rows":
-        return cls(pages, range(start, start + count), [1] * count)
+    def chain(cls, pages: Sequence[int], start: int, count: int, state_slot: int = 0) -> "Rows":
+        return cls(pages, range(start, start + count), [1] * count, state_slot)
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Batch:
     most_rows: int  # no sequence has more rows than this
     most_keys: int  # no row's own key is numbered this high
     sequences: Sequence[Rows] = ()  # that it was made of, unless it was made on the device
+    state_slots: Tensor | None = field(default_factory=lambda: None)  # [sequences]
 
     @staticmethod
     def of(sequences: Iterable[Rows], device: torch.device) -> "Batch":
@@ -79,9 +82,9 @@ def lay_out(sequences: Sequence[Rows], device: torch.device) -> Batch:
     for padded, table in zip(pages, tables, strict=True):
         padded[: len(table)] = table
     columns = np.array([trunks, branches, positions, slots], np.uint64).view(np.int64)
-    arrays = (*columns, np.array(starts, np.int64), pages)
-    trunk, branch, position, slot, start, page = (torch.from_numpy(array).to(device) for array in arrays)
-    return Batch(trunk, branch, position, slot, start, page, most_rows, most_keys, sequences)
+    arrays = (*columns, np.array(starts, np.int64), pages, np.array([rows.state_slot for rows in sequences], np.int64))
+    trunk, branch, position, slot, start, page, state = (torch.from_numpy(array).to(device) for array in arrays)
+    return Batch(trunk, branch, position, slot, start, page, most_rows, most_keys, sequences, state)
 
 
 def slot_of(pages: Sequence[int], key: int) -> int:

@@ -3,7 +3,8 @@
 The residual stream and logits are float32. Between two kernels, activations have the back end's own type.
 """
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from draftwood.verify_kernels.batch import Batch
+from draftwood.verify_kernels.codes import Codes, Weight
 
 NO_WINDOW = 1 << 30  # longer than any context
 
@@ -20,6 +22,40 @@ class Norm(NamedTuple):
 
     weight: Tensor  # [width], float32, on the device
     eps: float
+
+
+class Activation(NamedTuple):
+    """A gated unit: `g * sigmoid(slope * g + cubic * g**3) * (up + up_offset)`, after both are clamped to the limit.
+
+    The gate is clamped only from above. The defaults give SwiGLU.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    up_offset: float = 0.0
+
+
+SILU = Activation()
+GELU_TANH = Activation(slope=(8 / math.pi) ** 0.5, cubic=(8 / math.pi) ** 0.5 * 0.044715)
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """The router scores the routed experts. If there are shared ones, its last output is the logit of their weight."""
+
+    routed: int
+    top_k: int
+    renormalize: bool  # the softmax is over the chosen experts, not over all
+    shared: int = 0  # these follow the routed ones, and every row goes through them
+    activation: Activation = SILU
+
+
+class ExpertWeights(NamedTuple):
+    gate_up: Weight  # [2 * inner, hidden]
+    down: Weight  # [hidden, inner]
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -33,12 +69,46 @@ class AttentionSpec:
     q_norm: Norm | None = None  # over each head, before RoPE
     k_norm: Norm | None = None
     late_window: int | None = None  # in place of `window`, for a row whose trunk is longer than that
+    sinks: Tensor | None = None  # [heads], float32: the score of one more key, which has no value
+    v_norm: Norm | None = None
+    shares_kv: bool = False  # the input has no keys or values: another layer has stored them
+    query_scales: Tensor | None = None  # [positions], float32
+    output_gate: bool = False  # the input ends with a gate for each output, which is multiplied by its sigmoid
 
     @property
     def windows(self) -> tuple[int, int]:
         """`window` and `late_window`, as numbers that fit a kernel's integers."""
         window = min(self.window or NO_WINDOW, NO_WINDOW)
         return window, min(self.late_window or window, window)
+
+
+@dataclass(frozen=True)
+class GatedDeltaSpec:
+    """A row's inputs are q, k and v, which go through the convolution, then the output's gate, beta and dt.
+
+    Each head has a state S of [key_dim, value_dim]. With q and k at unit length, a row does
+    `S *= exp(-decay_rate * softplus(dt + dt_bias))` and `S += outer(k, sigmoid(beta) * (v - k @ S))`,
+    and gives `norm(q @ S / sqrt(key_dim)) * silu(gate)`. The tensors are float32, on the device.
+    """
+
+    key_heads: int  # neighbouring heads share a query and a key
+    heads: int
+    key_dim: int
+    value_dim: int
+    conv: Tensor  # [taps, channels], the tap for the oldest input first. A SiLU follows it
+    decay_rates: Tensor  # [heads]
+    dt_bias: Tensor  # [heads]
+    norm: Norm  # over each head
+
+    @property
+    def inputs(self) -> int:
+        return self.conv.shape[1] + self.heads * (self.value_dim + 2)
+
+    @property
+    def state_shape(self) -> tuple[int, int]:
+        """Each head has S, and then the last inputs of its own q, k and v."""
+        past = (len(self.conv) - 1) * (2 * self.key_dim + self.value_dim)
+        return self.heads, self.key_dim * self.value_dim + past
 
 
 class SamplingMetadata(NamedTuple):
@@ -67,15 +137,38 @@ class Pick(NamedTuple):
     norm: Norm | None = None
 
 
-class Linear(Protocol):
+class RowOp(Protocol):
+    """An operation on each row by itself."""
+
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         """[rows, inputs] -> [rows, outputs]. With `add_to`, adds the result to it in place and returns it."""
 
+
+class Linear(RowOp, Protocol):
     def replace_rows(self, rows: Sequence[int], weight: Tensor) -> None:
         """Overwrite, in place, the weights of some outputs of an ungated layer. `weight` is [len(rows), inputs]."""
 
 
-class Attention(Protocol):
+class Mixer(Protocol):
+    """An operation that lets rows see each other."""
+
+    def __call__(self, x: Tensor, batch: Batch, /) -> Tensor: ...
+
+
+class Recurrence(Mixer, Protocol):
+    """It keeps a state for each sequence, which starts from nothing at position 0.
+
+    A call advances the state by the rows that are always kept: a prompt's, and a tree's root. A tree comes whole, and
+    the trees of a batch are neighbours with at most `MAX_DRAFTED_ROWS` rows between them.
+    """
+
+    states: Tensor  # [slots, ...]
+
+    def commit(self, batch: Batch, paths: Tensor) -> None:
+        """Advance by the drafted rows that the last call kept. `paths` holds a branch for each sequence."""
+
+
+class Attention(Mixer, Protocol):
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         """[rows, (heads + 2 kv_heads) * head_dim] -> [rows, heads * head_dim]. Stores keys and values, then attends."""
 
@@ -87,17 +180,24 @@ class Attention(Protocol):
 class Sublayer:
     """A chain of operations that ends by adding to the residual stream. The norm before it is inside `project`."""
 
-    project: Linear
-    mix: Attention | None  # lets rows see each other. A feed-forward part has none
-    out: Linear
+    project: RowOp
+    mix: Mixer | None  # a feed-forward part has none
+    out: RowOp
+    post_norm: RowOp | None = None
 
     @property
-    def ops(self) -> list[Linear | Attention]:
-        return [op for op in (self.project, self.mix, self.out) if op is not None]
+    def ops(self) -> list[RowOp | Mixer]:
+        return [op for op in (self.project, self.mix, self.out, self.post_norm) if op is not None]
 
     def inner(self, x: Tensor, batch: Batch) -> Tensor:
         """What `out` reads."""
         return self.project(x) if self.mix is None else self.mix(self.project(x), batch)
+
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> None:
+        if self.post_norm is None:
+            self.out(self.inner(x, batch), residual)
+        else:
+            self.post_norm(self.out(self.inner(x, batch)), residual)
 
 
 @dataclass
@@ -109,8 +209,8 @@ class Block:
 
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch) -> None:
         """Adds to `residual` in place. The mixer reads `x`."""
-        self.mixer.out(self.mixer.inner(x, batch), residual)
-        self.feed_forward.out(self.feed_forward.inner(residual, batch), residual)
+        self.mixer(x, residual, batch)
+        self.feed_forward(residual, residual, batch)
 
 
 @dataclass
@@ -152,19 +252,36 @@ class Kernels(Protocol):
 
     def linear(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,
         gated: bool = False,
+        activation: Activation = SILU,
         quantize: str = "none",
         fp32_output: bool = False,
     ) -> Linear:
         """Prepare `norm(x) @ weight.T + bias` from a weight of [outputs, inputs], on any device.
 
-        A gated weight is a gate stacked on an up projection, and gives `silu(gate) * up`.
+        A gated weight is a gate stacked on an up projection, which the activation joins.
         The result has the back end's own type, unless `fp32_output` is set.
         """
+
+    def scheme_that_keeps(self, codes: Codes) -> str | None:
+        """The `quantize` under which `linear` runs on these very values, if there is one."""
+
+    def norm(self, norm: Norm) -> RowOp:
+        """A norm that has no linear layer to be part of."""
+
+    def experts(
+        self, spec: ExpertsSpec, router: Linear, weights: Iterable[ExpertWeights], quantize: str = "none"
+    ) -> RowOp:
+        """A mixture of experts, with a float32 result. Of equal scores, the lower expert wins."""
+
+    def gated_delta(self, spec: GatedDeltaSpec, slots: int) -> Recurrence: ...
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """`cap * tanh(logits / cap)`, in place."""
 
     def fuse(self, blocks: Sequence[Block]) -> Stack:
         """The same blocks, in fewer calls where that is quicker."""

@@ -1,7 +1,8 @@
 """The slow, plain float32 back end that defines what the others must compute."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -9,13 +10,39 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch
+from draftwood.verify_kernels.codes import Codes, Weight, widened
 from draftwood.verify_kernels.errors import UnsupportedError
-from draftwood.verify_kernels.interface import AttentionSpec, Block, Norm, Pick, Ranking, SamplingMetadata, Stack
+from draftwood.verify_kernels.interface import (
+    SILU,
+    Activation,
+    AttentionSpec,
+    Block,
+    ExpertsSpec,
+    ExpertWeights,
+    GatedDeltaSpec,
+    Linear,
+    Norm,
+    Pick,
+    Ranking,
+    SamplingMetadata,
+    Stack,
+)
 from draftwood.verify_kernels.noise import gumbel
 
 
 def rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
     return x.float() if norm is None else F.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps)
+
+
+def activate(y: Tensor, how: Activation) -> Tensor:
+    """The first half of each row gates the second."""
+    gate, up = y.chunk(2, -1)
+    gate, up = gate.clamp(max=how.limit), up.clamp(-how.limit, how.limit)
+    return gate * torch.sigmoid(how.slope * gate + how.cubic * gate**3) * (up + how.up_offset)
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    return logits.div_(cap).tanh_().mul_(cap)
 
 
 def gather(picks: Sequence[Pick], scale: Tensor | None, normed: Callable[[Tensor, Norm], Tensor]) -> Tensor:
@@ -49,6 +76,15 @@ def visible(batch: Batch, rows: slice, spec: AttentionSpec) -> Tensor:
     return on_trunk | (on_branch & (bit >= 0) & (bit < MAX_TREE_ROWS))
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, sinks: Tensor | None) -> Tensor:
+    """Heads come first. `seen` is [rows, keys]."""
+    if sinks is None:
+        return F.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
+    bias = torch.where(seen, 0, -torch.inf).expand(len(q), -1, -1)
+    bias = torch.cat([bias, sinks[:, None, None].expand(-1, len(seen), 1)], 2)
+    return F.scaled_dot_product_attention(q, F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1)), bias, enable_gqa=True)
+
+
 def filtered(logits: Tensor, how: SamplingMetadata) -> Tensor:
     """Logits over the temperature, in float64, with -inf for the tokens that the filters drop."""
     scores = (logits.double() - logits.max()) / how.temperature
@@ -67,17 +103,42 @@ class ReferenceLinear:
     weight: Tensor
     bias: Tensor | None
     norm: Norm | None
-    gated: bool
+    activation: Activation | None
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         y = F.linear(rms_norm(x, self.norm), self.weight, self.bias)
-        if self.gated:
-            gate, up = y.chunk(2, -1)
-            y = F.silu(gate) * up
+        y = activate(y, self.activation) if self.activation else y
         return y if add_to is None else add_to.add_(y)
 
     def replace_rows(self, rows: Sequence[int], weight: Tensor) -> None:
         self.weight[list(rows)] = weight.to(self.weight)
+
+
+@dataclass
+class ReferenceNorm:
+    norm: Norm
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        return rms_norm(x, self.norm) if add_to is None else add_to.add_(rms_norm(x, self.norm))
+
+
+@dataclass
+class ReferenceExperts:
+    spec: ExpertsSpec
+    router: Linear
+    layers: list[tuple[ReferenceLinear, ReferenceLinear]]
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        spec, logits = self.spec, self.router(x)
+        routed, shared = logits[:, : spec.routed], logits[:, spec.routed :].sigmoid().repeat(1, spec.shared)
+        chosen = routed.argsort(dim=1, descending=True, stable=True)[:, : spec.top_k]
+        weights = torch.zeros_like(routed).scatter(1, chosen, routed.softmax(1).gather(1, chosen))
+        weights = weights / weights.sum(1, keepdim=True) if spec.renormalize else weights
+        y = torch.zeros_like(x) if add_to is None else add_to
+        for (gate_up, down), weight in zip(self.layers, torch.cat([weights, shared], 1).T, strict=True):
+            rows = weight.nonzero()[:, 0]
+            y.index_add_(0, rows, weight[rows, None] * down(gate_up(x[rows])))
+        return y
 
 
 @dataclass
@@ -88,21 +149,71 @@ class ReferenceAttention:
     def store(self, kv: Tensor, batch: Batch) -> None:
         k, v = kv.float().unflatten(1, (2, self.spec.kv_heads, -1)).unbind(1)
         k = rotate(rms_norm(k, self.spec.k_norm), self.spec.rope, batch.positions)
-        self.slots[batch.slots] = torch.stack([k, v], 1)
+        self.slots[batch.slots] = torch.stack([k, rms_norm(v, self.spec.v_norm)], 1)
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         spec, width = self.spec, self.spec.heads * self.spec.head_dim
-        self.store(qkv[:, width:], batch)
+        qkv, gate = (qkv[:, :-width], qkv[:, -width:].sigmoid()) if spec.output_gate else (qkv, 1)
+        if not spec.shares_kv:
+            self.store(qkv[:, width:], batch)
         q = qkv[:, :width].unflatten(1, (spec.heads, -1))
         q = rotate(rms_norm(q, spec.q_norm), spec.rope, batch.positions)
+        q = q if spec.query_scales is None else q * spec.query_scales[batch.positions, None, None]
         out = torch.zeros_like(q)
         for pages, (start, end) in zip(batch.pages, pairwise(batch.row_starts.tolist()), strict=True):
             seen = visible(batch, slice(start, end), spec)
             keys = seen.any(0).nonzero()[:, 0]
             k, v = self.slots[pages[keys // PAGE_TOKENS] * PAGE_TOKENS + keys % PAGE_TOKENS].permute(1, 2, 0, 3)
-            heads = F.scaled_dot_product_attention(q[start:end].transpose(0, 1), k, v, seen[:, keys], enable_gqa=True)
-            out[start:end] = heads.transpose(0, 1)
-        return out.flatten(1)
+            out[start:end] = attend(q[start:end].transpose(0, 1), k, v, seen[:, keys], spec.sinks).transpose(0, 1)
+        return out.flatten(1) * gate
+
+
+@dataclass
+class ReferenceGatedDelta:
+    spec: GatedDeltaSpec
+    states: Tensor
+    last_inputs: Tensor | None = None
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        self.last_inputs, results = x, []
+        for rows in batch.sequences:
+            after: dict[int, Tensor] = {}  # by branch
+            for trunk, branch in zip(rows.trunks, rows.branches, strict=True):
+                kept, parent = self.states[rows.state_slot], branch ^ 1 << branch.bit_length() - 1
+                before = after[parent] if parent else kept if trunk else torch.zeros_like(kept)
+                after[branch], result = self.advance(before, x[len(results)])
+                kept.copy_(after[1])
+                results.append(result)
+        return torch.stack(results)
+
+    def commit(self, batch: Batch, paths: Tensor) -> None:
+        assert self.last_inputs is not None
+        for rows, start, path in zip(batch.sequences, batch.row_starts.tolist(), paths.tolist(), strict=False):
+            for node in range(1, MAX_TREE_ROWS):
+                if path >> node & 1:
+                    state = self.states[rows.state_slot]
+                    state.copy_(self.advance(state, self.last_inputs[start + node])[0])
+
+    def advance(self, state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        spec = self.spec
+        heads, key_dim, value_dim, keys = spec.heads, spec.key_dim, spec.value_dim, spec.key_heads * spec.key_dim
+
+        def by_head(channels: Tensor) -> Tensor:
+            """[n, channels] -> [heads, n, q | k | v]"""
+            q, k, v = channels.split([keys, keys, heads * value_dim], 1)
+            q, k = (part.unflatten(1, (-1, key_dim)).repeat_interleave(heads // spec.key_heads, 1) for part in (q, k))
+            return torch.cat([q, k, v.unflatten(1, (heads, -1))], 2).transpose(0, 1)
+
+        qkv, gate, beta, dt = x.split([spec.conv.shape[1], heads * value_dim, heads, heads])
+        cells = state[:, : key_dim * value_dim].view(heads, key_dim, value_dim)
+        past = state[:, key_dim * value_dim :].view(heads, -1, 2 * key_dim + value_dim)
+        past = torch.cat([past, by_head(qkv[None])], 1)
+        q, k, v = F.silu((past * by_head(spec.conv)).sum(1, keepdim=True)).split([key_dim, key_dim, value_dim], 2)
+        q, k = (part * (part.square().sum(2, keepdim=True) + 1e-6).rsqrt() for part in (q, k))
+        cells = cells * torch.exp(-spec.decay_rates * F.softplus(dt + spec.dt_bias))[:, None, None]
+        cells = cells + k.mT * (beta.sigmoid()[:, None, None] * (v - k @ cells))
+        result = rms_norm(q @ cells / key_dim**0.5, spec.norm).flatten() * F.silu(gate)
+        return torch.cat([cells.flatten(1), past[:, 1:].flatten(1)], 1), result
 
 
 @dataclass
@@ -127,18 +238,40 @@ class ReferenceKernels:
 
     def linear(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,
         gated: bool = False,
+        activation: Activation = SILU,
         quantize: str = "none",
         fp32_output: bool = False,
     ) -> ReferenceLinear:
         if quantize != "none":
             raise UnsupportedError(f"the reference back end has no {quantize} weights")
         bias = None if bias is None else bias.to(self.device, self.dtype)
-        return ReferenceLinear(weight.to(self.device, self.dtype, copy=True), bias, norm, gated)
+        return ReferenceLinear(
+            widened(weight).to(self.device, self.dtype, copy=True), bias, norm, activation if gated else None
+        )
+
+    def scheme_that_keeps(self, codes: Codes) -> None:
+        return None
+
+    def norm(self, norm: Norm) -> ReferenceNorm:
+        return ReferenceNorm(norm)
+
+    def experts(
+        self, spec: ExpertsSpec, router: Linear, weights: Iterable[ExpertWeights], quantize: str = "none"
+    ) -> ReferenceExperts:
+        linear = partial(self.linear, activation=spec.activation, quantize=quantize)
+        layers = [(linear(w.gate_up, w.gate_up_bias, gated=True), linear(w.down, w.down_bias)) for w in weights]
+        return ReferenceExperts(spec, router, layers)
+
+    def gated_delta(self, spec: GatedDeltaSpec, slots: int) -> ReferenceGatedDelta:
+        return ReferenceGatedDelta(spec, torch.zeros(slots, *spec.state_shape, device=self.device))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return soft_cap(logits, cap)
 
     def fuse(self, blocks: Sequence[Block]) -> Stack:
         return Stack(blocks)

@@ -88,7 +88,8 @@ def default_aux_layers(layers: int) -> tuple[int, ...]:
 
 def new_config(shape: Architecture, rope_theta: float, max_positions: int) -> Eagle3Config:
     """One layer in the target's own shape, so that its keys fit the target's pages."""
-    mixer, mlp = shape.blocks[0]
+    layer, mixer = next(iter(shape.attentions.items()))
+    mlp = shape.blocks[layer].feed_forward
     return Eagle3Config(
         hidden_size=shape.hidden_size,
         target_hidden_size=shape.hidden_size,

@@ -13,7 +13,7 @@ LEAST_FREQUENT, MOST_FREQUENT = 4096, 32768
 
 def frequent_rows(target: Architecture) -> int:
     """A dearer target affords a dearer draft: a power of two, for up to a 32nd of the weights in its layers."""
-    rows = target.block_weight_count // target.hidden_size
+    rows = round(target.weights_read(1)) // target.hidden_size
     return min(max(1 << rows.bit_length() >> 6, LEAST_FREQUENT), MOST_FREQUENT)
 
 

@@ -108,7 +108,7 @@ def check_quality(config: EngineConfig, prompts: list[Prompt], args: argparse.Na
     """The text is sampled from the unquantised model at temperature 1, since greedy text would flatter it."""
     from draftwood.drafts.loader import build_engine
     from draftwood.evals import quality
-    from draftwood.spec.models.model import Model
+    from draftwood.spec.models.model import load_model
     from draftwood.spec.scheduling.page_pool import pages_for
 
     engine = build_engine(replace(config, quantize="none", kv_cache_dtype="auto", draft="off"))
@@ -118,7 +118,7 @@ def check_quality(config: EngineConfig, prompts: list[Prompt], args: argparse.Na
     del engine
     gc.collect()
     reference.allocate(pages_for(longest))  # gives the pool's memory to the second model
-    model = Model(reference.checkpoint, reference.kernels, longest, config.quantize)
+    model = load_model(reference.checkpoint, reference.kernels, longest, config.quantize)
     model.allocate(pages_for(longest), config.kv_cache_dtype)
     parts = (quality.compare_models(reference, model, answer.prompt.tokens, answer.text) for answer in answers)
     result = {name: getattr(config, name) for name in ("model", "quantize", "kv_cache_dtype")}

@@ -90,8 +90,10 @@ class RandomCheckpoint(Checkpoint):
     def eos_tokens(self) -> frozenset[int]:
         return frozenset()
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        return random_weight(name, shape, torch.device(self.device)).to(self.architecture.dtype)
+    def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Tensor:
+        return random_weight(name if expert is None else f"{name}.{expert}", shape, torch.device(self.device)).to(
+            self.architecture.dtype
+        )
 
 
 def random_head(target: Checkpoint, device: torch.device | str = "cpu") -> Eagle3Checkpoint:

@@ -6,7 +6,7 @@ from draftwood.drafts.eagle3.drafter import Eagle3Drafter
 from draftwood.drafts.eagle3.model import Eagle3Model
 from draftwood.drafts.on_device import DeviceEagle3Drafter
 from draftwood.evals.gpu.random_model import LLAMA_8B, Case, RandomCheckpoint, random_head
-from draftwood.spec.models.model import Model
+from draftwood.spec.models.model import load_model
 from draftwood.spec.runners.cuda_graph.build import dummy_inputs
 from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
 from draftwood.spec.runners.cuda_graph.input_buffers import InputBuffers
@@ -35,7 +35,7 @@ def build_variants(gpu: OfflineDevice, dtype: torch.dtype) -> None:
     for quantize, kv_dtype, family in SETTINGS:
         settings = LLAMA_8B | family | {"num_hidden_layers": 1, "dtype": dtype}
         checkpoint = RandomCheckpoint.shaped(settings, kernels.device)
-        model = Model(checkpoint, kernels, MAX_LEN, quantize)
+        model = load_model(checkpoint, kernels, MAX_LEN, quantize)
         head = Eagle3Drafter(Eagle3Model(random_head(checkpoint, kernels.device), model, MAX_LEN, "none"), 4)
         for part in (model, head.model):
             part.allocate(MAX_LEN, kv_dtype)

@@ -1,18 +1,35 @@
 """What a model is made of. A family builds one from a config, and nothing else knows which family that was."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from draftwood.spec.models.layers import Layer
 from draftwood.spec.models.layers.attention import AttentionConfig
-from draftwood.spec.models.layers.mlp import MLPConfig
+from draftwood.spec.models.layers.gated_delta import GatedDeltaConfig
+from draftwood.spec.models.layers.loader import WeightLoader
 from draftwood.spec.models.layers.weights import RMSNorm
 
 
+class FeedForwardConfig(Protocol):
+    @property
+    def intermediate_size(self) -> int: ...
+
+    def weights_read(self, rows: float) -> float:
+        """By a pass over that many rows."""
+
+    def shard(self, rank: int, ranks: int) -> "FeedForwardConfig":
+        """Raises `ValueError` if ranks cannot share it."""
+
+    def load(self, loader: WeightLoader) -> Layer: ...
+
+
 class BlockConfig(NamedTuple):
-    mixer: AttentionConfig
-    feed_forward: MLPConfig
+    mixer: AttentionConfig | GatedDeltaConfig
+    feed_forward: FeedForwardConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +42,10 @@ class Architecture:
     vocab_size: int
     max_positions: int
     dtype: torch.dtype
+    embedding_scale: float = 1.0
+    logit_soft_cap: float | None = None
+    renames: tuple[tuple[str, str], ...] = ()  # patterns in stored tensors' names, and what we call them
+    model_class: Callable[..., Any] | None = None  # a subclass of `Model`, where blocks alone cannot describe the pass
 
     @property
     def layers(self) -> int:
@@ -35,19 +56,34 @@ class Architecture:
         return self.norm.width
 
     @property
-    def kv_shape(self) -> tuple[int, int]:
-        """The KV heads and their size, which all layers share."""
-        [shape] = {(block.mixer.kv_heads, block.mixer.head_dim) for block in self.blocks}
-        return shape
+    def attentions(self) -> dict[int, AttentionConfig]:
+        return {layer: mixer for layer, (mixer, _) in enumerate(self.blocks) if isinstance(mixer, AttentionConfig)}
+
+    @property
+    def is_recurrent(self) -> bool:
+        return len(self.attentions) < self.layers
+
+    @property
+    def kv_layers(self) -> dict[tuple[int, int], list[int]]:
+        """The layers that store keys, by their number of KV heads and the size of those."""
+        layers: dict[tuple[int, int], list[int]] = {}
+        for layer, mixer in self.attentions.items():
+            if mixer.kv_from is None:
+                layers.setdefault((mixer.kv_heads, mixer.head_dim), []).append(layer)
+        return layers
 
     @property
     def shortest_window(self) -> int:
         """A tree must be shallower than this."""
-        return min(block.mixer.window or self.max_positions for block in self.blocks)
+        return min(mixer.window or self.max_positions for mixer in self.attentions.values())
 
     @property
     def block_weight_count(self) -> int:
-        return sum(part.weight_count for block in self.blocks for part in block)
+        return round(self.weights_read(math.inf))
+
+    def weights_read(self, rows: float) -> float:
+        """In the blocks, by a pass over that many rows. More rows wake more experts."""
+        return sum(part.weights_read(rows) for block in self.blocks for part in block)
 
     def shard(self, rank: int, ranks: int) -> "Architecture":
         """One tensor rank's part, as a narrower model."""

@@ -1,5 +1,6 @@
 """A model's files: its shape, its weights and how it wants to be sampled."""
 
+import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +17,12 @@ from draftwood.spec.models.architecture import Architecture
 from draftwood.spec.models.families import read_architecture
 from draftwood.spec.models.generation_config import GenerationConfig
 from draftwood.spec.models.hub import find
+from draftwood.spec.models.quantization import PACKED_NAMES, Quantization
 from draftwood.spec.models.sources import base_of, is_adapter, model_source, tokenizer_of
 from draftwood.spec.text.tokenizer import Tokenizer
+from draftwood.verify_kernels.codes import Weight, widened
+
+TEXT_MODEL_PREFIXES = ((r"^model\.language_model\.", "model."), (r"^language_model\.", ""))  # in multimodal models
 
 
 @dataclass
@@ -27,8 +32,9 @@ class Checkpoint:
     tokenizer_folder: Path
     architecture: Architecture
     generation: GenerationConfig
-    files: dict[str, Path]  # where each tensor is
+    files: dict[str, tuple[Path, str]]  # each tensor's file, and its name there
     merged: dict[str, Tensor] = field(default_factory=dict)  # every tensor, where an adapter has been merged
+    quantization: Quantization = field(default_factory=Quantization)
     adapted: "Checkpoint | None" = None  # the model under that adapter
 
     @classmethod
@@ -50,8 +56,11 @@ class Checkpoint:
 
     @classmethod
     def open_whole(cls, name: str, folder: Path) -> "Checkpoint":
-        architecture = read_architecture(folder, name)  # refuses a model before its weights are downloaded
-        return cls(name, folder, folder, architecture, GenerationConfig.read(folder), list_tensors(find(name), name))
+        architecture = read_architecture(folder, name)  # these refuse a model before its weights are downloaded
+        quantization = Quantization.of(read_json(folder / "config.json"), name)
+        places = list_tensors(find(name), name).items()
+        files = {our_name(stored, architecture): (path, stored) for stored, path in places}
+        return cls(name, folder, folder, architecture, GenerationConfig.read(folder), files, quantization=quantization)
 
     @classmethod
     def open_adapter(cls, name: str, base_name: str) -> "Checkpoint":
@@ -59,12 +68,15 @@ class Checkpoint:
             if is_adapter(base_folder := find(base_name, weights=False)):
                 raise UserError(f"{base_name} is an adapter too")
             base = cls.open_whole(base_name, base_folder)
+            if base.quantization.method:
+                raise UserError(f"{base_name} has {base.quantization.method} weights, which nothing can be merged into")
         except UserError as error:
             raise UserError(
                 f"cannot load the base of the adapter {name} (--base-model names another): {error}"
             ) from None
         folder = find(name, pickles=True)
-        merged, architecture = merge_adapter(base.folder, folder, name), base.architecture
+        architecture = base.architecture
+        merged = {our_name(stored, architecture): t for stored, t in merge_adapter(base.folder, folder, name).items()}
         tied = torch.equal(*(merged[f"{module}.weight"] for module in (architecture.embedding, architecture.lm_head)))
         return cls(
             name,
@@ -83,28 +95,57 @@ class Checkpoint:
         return self.adapted or self
 
     def has(self, name: str) -> bool:
-        return name in self.files or name in self.merged
+        module, _, own = name.rpartition(".")
+        packed = (f"{module}.{other}" for other in PACKED_NAMES.get(own, ()))
+        return name in self.files or name in self.merged or any(other in self.files for other in packed)
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        """Mapped from the file, not read, so a slice of it costs only the slice. Checked against `shape`, if given."""
-        if not self.has(name):
+    def stored(self, name: str) -> Tensor | None:
+        """Mapped from the file, not read, so a slice of it costs only the slice."""
+        if name not in self.files:
+            return self.merged.get(name)
+        path, stored = self.files[name]
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(stored)
+
+    def tensor(self, name: str, *shape: int, expert: int | None = None) -> Tensor:
+        return widened(self.weight(name, *shape, expert=expert))
+
+    def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Weight:
+        """Checked against `shape`, if given. `transposed` says how it is stored when it is not quantised."""
+        module, _, own = name.rpartition(".")
+
+        def read(part: str) -> Tensor | None:
+            tensor = self.stored(f"{module}.{part}" if module else part)
+            return tensor if tensor is None or expert is None else tensor[expert]
+
+        try:
+            weight: Weight | None = self.quantization.codes(read, own)
+            if weight is None and (weight := read(own)) is not None and transposed:
+                weight = weight.mT
+        except (ValueError, IndexError, RuntimeError) as error:
+            raise UserError(f"cannot read {name} of {self.name}: {' '.join(str(error).split())}") from None
+        if weight is None:
             raise UserError(f"the weights of {self.name} lack {name}")
-        if self.merged:
-            tensor = self.merged[name]
-        else:
-            with safe_open(self.files[name], "pt") as file:
-                tensor = file.get_tensor(name)
-        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-            raise UserError(f"{name} of {self.name} is stored as {tensor.dtype}, which is not supported")
-        if shape and tensor.shape != shape:
-            raise UserError(f"{name} of {self.name} is {list(tensor.shape)}, but config.json implies {list(shape)}")
-        return tensor
+        if isinstance(weight, Tensor) and weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise UserError(f"{name} of {self.name} is stored as {weight.dtype}, which is not supported")
+        if shape and weight.shape != shape:
+            raise UserError(f"{name} of {self.name} is {list(weight.shape)}, but config.json implies {list(shape)}")
+        return weight
+
+    def check_gives_states(self) -> None:
+        if not self.architecture.blocks:
+            raise UserError(f"{self.name} runs on the general path, which gives a draft head no states to read")
 
     def embedding(self) -> Tensor:
         return self.token_table(self.architecture.embedding, self.architecture.lm_head)
 
     def output_weight(self) -> Tensor:
         return self.token_table(self.architecture.lm_head, self.architecture.embedding)
+
+    def last_norm(self) -> Tensor:
+        """What the norm before the output layer multiplies by."""
+        norm = self.architecture.norm
+        return (self.tensor(norm.weight).float() if norm.weight else torch.ones(norm.width)) + norm.offset
 
     def token_table(self, module: str, twin: str) -> Tensor:
         """As in transformers, a tied weight is taken from its twin only where the files lack it."""
@@ -125,6 +166,12 @@ class Checkpoint:
     @property
     def sampling_defaults(self) -> dict[str, float]:
         return self.generation.sampling
+
+
+def our_name(stored: str, architecture: Architecture) -> str:
+    for pattern, ours in (*TEXT_MODEL_PREFIXES, *architecture.renames):
+        stored = re.sub(pattern, ours, stored)
+    return stored
 
 
 def list_tensors(folder: Path, name: str) -> dict[str, Path]:

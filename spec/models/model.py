@@ -1,57 +1,133 @@
 """A decoder of any family. One definition serves every device and every kind of step."""
 
 import logging
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Sequence
 
+import torch
 from torch import Tensor
 
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.layers import Layer
+from draftwood.spec.models.layers.gated_delta import GatedDeltaLayer
 from draftwood.spec.models.layers.loader import WeightLoader
 from draftwood.verify_kernels.batch import Batch
-from draftwood.verify_kernels.interface import Block, Kernels, KVCache, Pick, Sublayer
+from draftwood.verify_kernels.interface import (
+    Attention,
+    AttentionSpec,
+    Block,
+    GatedDeltaSpec,
+    Kernels,
+    KVCache,
+    Pick,
+    Recurrence,
+    Sublayer,
+)
 
 progress = logging.getLogger("draftwood.progress")
 
 Tokens = Tensor | list[int]
 
 
+def load_model(checkpoint: Checkpoint, kernels: Kernels, max_len: int, quantize: str = "none") -> "Model":
+    return (checkpoint.architecture.model_class or Model)(checkpoint, kernels, max_len, quantize)
+
+
 class Model:
     """Loaded in two steps, because the KV cache is sized from the memory that the weights leave."""
 
-    cache: KVCache
+    caches: list[KVCache]  # one for each of `architecture.kv_layers`
+    recurrences: list[Recurrence]
+    state_slots: int
+    can_capture = True  # whether a pass may go in a CUDA graph
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, max_len: int, quantize: str = "none") -> None:
         self.checkpoint, self.kernels, self.architecture = checkpoint, kernels, checkpoint.architecture
         progress.info("loading the weights of %s", checkpoint.name)
-        loader = WeightLoader(checkpoint, kernels, max_len, quantize)
+        self.load(loader := WeightLoader(checkpoint, kernels, max_len, quantize))
+        for outcome, count in loader.outcomes.items():
+            progress.info("%d quantised layers: %s", count, outcome)
+
+    def load(self, loader: WeightLoader) -> None:
+        checkpoint, kernels, architecture = self.checkpoint, self.kernels, self.architecture
         # The largest tensors come first, while there is the most room to read them.
-        self.lm_head = kernels.linear(
+        self.output_layer = kernels.linear(
             checkpoint.output_weight(),
-            norm=loader.norm(self.architecture.norm),
+            norm=loader.norm(architecture.norm),
             quantize=loader.sensitive_quantize,
             fp32_output=True,
         )
         self.embedding = checkpoint.embedding().to(kernels.device, copy=True)
-        self.layers = [(mixer.load(loader), mlp.load(loader)) for mixer, mlp in self.architecture.blocks]
+        scale = architecture.embedding_scale
+        self.embedding_scale = (
+            None if scale == 1 else torch.full([architecture.hidden_size], scale, device=kernels.device)
+        )
+        self.layers = [(mixer.load(loader), mlp.load(loader)) for mixer, mlp in architecture.blocks]
+
+    @property
+    def cache(self) -> KVCache:
+        """Of a model whose layers all have keys of one shape."""
+        [cache] = self.caches
+        return cache
 
     def page_bytes(self, kv_dtype: str) -> int:
-        return len(self.layers) * self.kernels.page_bytes(*self.architecture.kv_shape, kv_dtype)
+        shapes = self.architecture.kv_layers.items()
+        return sum(len(layers) * self.kernels.page_bytes(*shape, kv_dtype) for shape, layers in shapes)
 
-    def allocate(self, pages: int, kv_dtype: str = "auto") -> None:
-        self.cache = self.kernels.kv_cache(len(self.layers), pages, *self.architecture.kv_shape, kv_dtype)
-        blocks = [Block(self.bind(mixer, i), self.bind(mlp, i)) for i, (mixer, mlp) in enumerate(self.layers)]
-        self.stack = self.kernels.fuse(blocks)
+    @property
+    def state_bytes(self) -> int:
+        """What the recurrent layers keep for one sequence."""
+        return sum(4 * math.prod(mix.spec.state_shape) for mix, _ in self.layers if isinstance(mix, GatedDeltaLayer))
+
+    def allocate(self, pages: int, kv_dtype: str = "auto", state_slots: int = 1) -> None:
+        self.allocate_caches(pages, kv_dtype, state_slots)
+        self.stack = self.kernels.fuse([self.block(index) for index in range(len(self.layers))])
+
+    def allocate_caches(self, pages: int, kv_dtype: str, state_slots: int) -> None:
+        shapes = self.architecture.kv_layers.items()
+        self.caches = [self.kernels.kv_cache(len(layers), pages, *shape, kv_dtype) for shape, layers in shapes]
+        self.state_slots, self.recurrences = state_slots, []
+
+    def block(self, index: int) -> Block:
+        return Block(*(self.bind(layer, index) for layer in self.layers[index]))
 
     def bind(self, layer: Layer, index: int) -> Sublayer:
-        return layer.bind(self.cache, index)
+        return layer.bind(self, index)
+
+    def attention(self, layer: int, spec: AttentionSpec) -> Attention:
+        kinds = zip(self.caches, self.architecture.kv_layers.values(), strict=True)
+        return next(cache.attention(layers.index(layer), spec) for cache, layers in kinds if layer in layers)
+
+    def gated_delta(self, spec: GatedDeltaSpec) -> Recurrence:
+        self.recurrences.append(self.kernels.gated_delta(spec, self.state_slots))
+        return self.recurrences[-1]
 
     def __call__(
         self, tokens: Tokens, batch: Batch, aux_layers: Collection[int] = ()
     ) -> tuple[Tensor, dict[int, Tensor]]:
-        """The last hidden state, for `lm_head`, and the inputs of `aux_layers`. Each is [rows, hidden]."""
-        x = self.embed(tokens)
-        return x, self.stack(x, x, batch, aux_layers)
+        """The last hidden state, for `lm_head`, and the inputs of `aux_layers`. Each is [rows, hidden].
+
+        The layer after the last counts too: its input is the last hidden state.
+        """
+        x, last = self.embed(tokens), len(self.layers)
+        states = self.stack(x, x, batch, [layer for layer in aux_layers if layer < last])
+        return x, (states | {last: x}) if last in aux_layers else states
 
     def embed(self, tokens: Tokens) -> Tensor:
-        return self.kernels.gather(Pick(self.embedding, tokens))
+        return self.kernels.gather(Pick(self.embedding, tokens), scale=self.embedding_scale)
+
+    def lm_head(self, hidden: Tensor) -> Tensor:
+        logits, cap = self.output_layer(hidden), self.architecture.logit_soft_cap
+        return self.kernels.soft_cap(logits, cap) if cap else logits
+
+    def move_keys(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for cache in self.caches:
+            cache.move(sources, targets)
+
+    def commit_states(self, batch: Batch, paths: Tensor) -> None:
+        for recurrence in self.recurrences:
+            recurrence.commit(batch, paths)
+
+    def copy_state(self, source: int, target: int) -> None:
+        for recurrence in self.recurrences:
+            recurrence.states[target] = recurrence.states[source]

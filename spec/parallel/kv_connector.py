@@ -7,7 +7,7 @@ same text whether the pages came, came in part or never came, and the engine's s
 import torch
 
 from draftwood.spec.engine import Engine
-from draftwood.spec.errors import RequestError
+from draftwood.spec.errors import RequestError, UserError
 from draftwood.spec.outputs import Output, Step
 from draftwood.spec.parallel.kv_transfer import Export, Exported, Import, KVPayload, PageData
 from draftwood.spec.parallel.leader import MirroredCache
@@ -19,6 +19,8 @@ from draftwood.verify_kernels.batch import PAGE_TOKENS
 
 class KVConnector:
     def __init__(self, engine: Engine) -> None:
+        if engine.model.recurrences:
+            raise UserError(f"{engine.model.checkpoint.name} has recurrent layers, so it cannot run in a cluster")
         self.engine, self.info, self.pool, self.grammars = engine, engine.info, engine.pool, engine.grammars
         self.exports: dict[str, Export] = {}
         self.receipts: list[Output] = []

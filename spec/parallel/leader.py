@@ -63,10 +63,10 @@ class LeaderModel(ShardModel):
             raise
         self.checkpoint = checkpoint  # drafts are made for the whole model
 
-    def allocate(self, pages: int, kv_dtype: str = "auto") -> None:
+    def allocate(self, pages: int, kv_dtype: str = "auto", state_slots: int = 1) -> None:
         self.ranks.order("allocate", pages, kv_dtype)
         super().allocate(pages, kv_dtype)
-        self.cache = MirroredCache(self.cache, self.ranks, self.cache.data)
+        self.caches = [MirroredCache(self.cache, self.ranks, self.cache.data)]
 
     def __call__(
         self, tokens: Tokens, batch: Batch, aux_layers: Collection[int] = ()

@@ -1,6 +1,5 @@
 """One rank's part of a model: some KV heads with their query heads, and a slice of each MLP."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 import torch
@@ -11,11 +10,15 @@ from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.layers import Layer
 from draftwood.spec.models.model import Model
-from draftwood.verify_kernels.interface import Kernels, Linear, Sublayer
+from draftwood.verify_kernels.interface import Kernels, RowOp, Sublayer
 
 
 def check_ranks(checkpoint: Checkpoint, ranks: int) -> None:
-    if ranks > (most := checkpoint.architecture.kv_shape[0]):
+    architecture = checkpoint.architecture
+    if architecture.is_recurrent or architecture.model_class:
+        why = "its recurrent layers" if architecture.is_recurrent else "a model of its family"
+        raise UserError(f"tensor_parallel_size must be 1 for {checkpoint.name}: ranks cannot share out {why}")
+    if ranks > (most := min(kv_heads for kv_heads, _ in architecture.kv_layers)):
         raise UserError(f"tensor_parallel_size is {ranks}, but {checkpoint.name} has only {most} KV heads to share out")
 
 
@@ -40,13 +43,12 @@ class Shard(Checkpoint):
 class SummedLinear:
     """A layer whose inputs are spread over the ranks. Each ends with the same residual stream."""
 
-    part: Linear
+    part: RowOp
     rank: int
     ranks: int
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        assert add_to is not None, "these layers only ever add to the residual stream"
-        self.part(x, add_to.zero_() if self.rank else add_to)
+        add_to = self.part(x, add_to.zero_() if self.rank and add_to is not None else add_to)
         if add_to.is_cuda:
             dist.all_reduce(add_to)
             return add_to
@@ -54,9 +56,6 @@ class SummedLinear:
         parts = [torch.empty_like(add_to) for _ in range(self.ranks)]
         dist.all_gather(parts, add_to)
         return add_to.copy_(sum(parts[1:], parts[0]))
-
-    def replace_rows(self, rows: Sequence[int], weight: Tensor) -> None:
-        self.part.replace_rows(rows, weight)
 
 
 class ShardModel(Model):

@@ -4,6 +4,8 @@ import time
 from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from draftwood.spec.models.model import Model
@@ -25,6 +27,7 @@ class EagerStep:
 
     trees: list[Tree]
     chunks: list[Chunk]
+    batch: Batch = field(init=False)
     hidden: Tensor = field(init=False)
     logits: Tensor = field(init=False)  # for the trees' rows, then for the last row of each chunk that ends a prompt
 
@@ -43,10 +46,10 @@ class EagerRunner:
         rows, sampled_at = [tree.rows() for tree in step.trees], list(range(len(tokens)))
         for sequence, count in step.chunks:
             tokens += sequence.tokens[sequence.computed : sequence.computed + count]
-            rows.append(Rows.chain(sequence.pages, sequence.computed, count))
+            rows.append(Rows.chain(sequence.pages, sequence.computed, count, sequence.state_slot))
             sampled_at += [len(tokens) - 1] * (count == sequence.pending)
-        batch = Batch.of(rows, self.kernels.device)
-        step.hidden, aux_states = self.model(tokens, batch, self.controller.drafter_set.aux_layers)
+        step.batch = Batch.of(rows, self.kernels.device)
+        step.hidden, aux_states = self.model(tokens, step.batch, self.controller.drafter_set.aux_layers)
         if sampled_at:
             step.logits = self.model.lm_head(
                 self.kernels.gather(Pick(step.hidden, sampled_at)) if step.chunks else step.hidden
@@ -84,7 +87,11 @@ class EagerRunner:
                     sources.append(slot_of(sequence.pages, position + node.row))
                     targets.append(slot_of(sequence.pages, position + node.depth))
         if sources:
-            self.model.cache.move(sources, targets)
+            self.model.move_keys(sources, targets)
+        if self.model.recurrences and any(len(result.path) > 1 for result in results):
+            branches = [path[0].tree.branches[path[-1].row] if path else 1 for _, _, path in results]
+            paths = torch.from_numpy(np.array(branches, np.uint64).view(np.int64))
+            self.model.commit_states(step.batch, paths.to(self.kernels.device))
 
     def set_drafters(self, drafters: list[Observer]) -> None:
         self.controller.drafter_set.replace(drafters)

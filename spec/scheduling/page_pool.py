@@ -1,6 +1,7 @@
 """Who holds which page of the KV cache, and which pages hold a known prefix."""
 
 import hashlib
+import sys
 from array import array
 from collections import OrderedDict
 
@@ -17,6 +18,7 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.most_sequences = self.most_tree_rows = sys.maxsize  # at one time
         self.holders = [0] * size
         self.blank = list(reversed(range(size)))
         self.idle: OrderedDict[int, None] = OrderedDict()  # the longest unused first
@@ -74,6 +76,10 @@ class PagePool:
         sequence.pages[first : first + len(pages)] = pages
         # The last cached token is computed again, because logits and drafters need its hidden state.
         sequence.computed = max(sequence.computed, (first + len(pages)) * PAGE_TOKENS - 1)
+
+    def chunk_limit(self, sequence: Sequence) -> int:
+        """The most of its pending tokens that one step may compute."""
+        return sequence.pending
 
     def publish(self, sequence: Sequence, start: int) -> None:
         """Offer others the pages that the sequence has filled since it had computed `start` tokens."""

@@ -49,6 +49,7 @@ class Scheduler:
     ) -> None:
         self.config, self.pool, self.costs, self.release = config, pool, costs, release
         self.step_rows = config.max_step_rows or DEFAULT_STEP_ROWS[device]
+        self.most_sequences = min(config.max_num_seqs, pool.most_sequences, pool.most_tree_rows)
         self.waiting: list[Sequence] = []  # both in order of due time
         self.running: list[Sequence] = []
 
@@ -95,7 +96,7 @@ class Scheduler:
 
     def admit(self) -> None:
         at, now_s = 0, time.monotonic()
-        while at < min(len(self.waiting), LOOK_PAST) and len(self.running) < self.config.max_num_seqs:
+        while at < min(len(self.waiting), LOOK_PAST) and len(self.running) < self.most_sequences:
             sequence = self.waiting[at]
             known, pages = self.known_pages(sequence), pages_for(len(sequence.tokens) + 1)
             taken = pages - sum(self.pool.holders[page] > 0 for page in known)
@@ -124,7 +125,8 @@ class Scheduler:
         """Trees use pages that nobody needs this step, so speculation never causes a preemption."""
         wanted = pages_for(sequence.computed + MAX_TREE_ROWS + 1)
         self.pool.grow(sequence, min(wanted, len(sequence.pages) + self.pool.free))
-        return min(MAX_TREE_ROWS, len(sequence.pages) * PAGE_TOKENS - sequence.computed - 1)
+        share = self.pool.most_tree_rows // len(self.running)
+        return min(MAX_TREE_ROWS, share, len(sequence.pages) * PAGE_TOKENS - sequence.computed - 1)
 
     def prompt_budget(self, prompts: list[Sequence], decoding: list[Sequence]) -> int:
         """The most prompt rows that keep the step short enough for the running streams."""
@@ -145,9 +147,10 @@ class Scheduler:
 
     def cut(self, prompts: list[Sequence], budget: int) -> list[Chunk]:
         """Half the rows go to the first in line and the rest to the shortest, so a long prompt blocks nobody."""
-        counts = {prompts[0]: min(prompts[0].pending, budget // 2)}
+        limits = {sequence: self.pool.chunk_limit(sequence) for sequence in prompts}
+        counts = {prompts[0]: min(limits[prompts[0]], budget // 2)}
         budget -= counts[prompts[0]]
         for sequence in sorted(prompts, key=lambda s: s.pending - counts.get(s, 0)):
-            more = min(sequence.pending - counts.get(sequence, 0), budget)
+            more = min(limits[sequence] - counts.get(sequence, 0), budget)
             counts[sequence], budget = counts.get(sequence, 0) + more, budget - more
         return [Chunk(sequence, count) for sequence, count in counts.items() if count]

@@ -25,6 +25,7 @@ class Sequence:
         self.root_key = self.scope + b"%d" % info.prefix_generation  # what its page keys grow from
         self.computed = 0
         self.pages: list[int] = []
+        self.state_slot = 0  # while it has pages, where recurrent layers keep its state
         self.page_keys: list[bytes] = []  # names of the whole pages of `tokens`, as far as they have been needed
         self.prompt_logprobs: list[Logprobs] = []
         self.scores_prompt = request.prompt_logprobs is not None and not request.resumed

@@ -1,19 +1,48 @@
 """How long a forward pass takes, by its rows and context: timed at start-up, and corrected live."""
 
+import random
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from functools import cache
 from itertools import accumulate
+
+from draftwood.spec.models.architecture import Architecture
 
 PROBED_ROWS = (1, 16, 64, 4, 8, 32, 2, 12, 24, 6, 128, 256)  # the most telling first, in case time runs out
 PROBE_BUDGET_S = 3.0
 PROBED_KEYS = 1024
+ROWS_PER_READ = 8  # about how many rows' arithmetic takes as long as reading their weights
+
+
+def varied_tokens(count: int, vocab_size: int) -> list[int]:
+    """For a pass that is timed. Equal tokens would all wake the same experts."""
+    return random.Random(0).choices(range(vocab_size), k=count)
+
+
+def work_curve(architecture: Architecture) -> Callable[[float], float]:
+    """From rows to a measure in which time is about linear. Early rows wake more experts than later ones do."""
+    one_row = architecture.weights_read(1)
+    if round(one_row) == architecture.block_weight_count:
+        return float
+    read = cache(architecture.weights_read)
+    return lambda rows: read(round(rows * 4) / 4) / one_row + rows / ROWS_PER_READ
 
 
 class StepCosts:
-    """Seconds = a piecewise linear curve in rows + a price for each key of a sequence + one for each key of a row."""
+    """Seconds = a curve in rows + a price for each key of a sequence + one for each key of a row.
 
-    def __init__(self, seconds_by_rows: dict[int, float], key_s: float = 0.0, row_key_s: float = 0.0) -> None:
+    Between the numbers of rows that were timed, the curve follows `work`.
+    """
+
+    def __init__(
+        self,
+        seconds_by_rows: dict[int, float],
+        key_s: float = 0.0,
+        row_key_s: float = 0.0,
+        work: Callable[[float], float] = float,
+    ) -> None:
+        self.work, self.knot_work = work, [work(rows) for rows in sorted(seconds_by_rows)]
         self.knots = sorted(seconds_by_rows)
         self.curve_s = [seconds_by_rows[rows] for rows in self.knots]
         self.key_s, self.row_key_s = key_s, row_key_s
@@ -22,7 +51,11 @@ class StepCosts:
 
     @classmethod
     def measure(
-        cls, run: Callable[[int, int], None], max_tokens: int, probed_rows: Iterable[int] = PROBED_ROWS
+        cls,
+        run: Callable[[int, int], None],
+        max_tokens: int,
+        probed_rows: Iterable[int] = PROBED_ROWS,
+        work: Callable[[float], float] = float,
     ) -> "StepCosts":
         """`run(rows, keys)` makes a pass over that many rows of one sequence, after that many cached keys."""
         keys = min(PROBED_KEYS, max_tokens - 16)
@@ -39,7 +72,7 @@ class StepCosts:
         one, many = (max(best_s[rows, keys] - best_s[rows, 0], 0) / max(keys, 1) for rows in (1, 16))
         row_key_s = max(many - one, 0) / 15
         curve = {rows: seconds for (rows, cached), seconds in best_s.items() if not cached}
-        return cls(curve, max(one - row_key_s, 0), row_key_s)
+        return cls(curve, max(one - row_key_s, 0), row_key_s, work)
 
     def smooth(self) -> None:
         """Noise only adds time, so a knot above a later one, or dearer by the row than an earlier one, is too high."""
@@ -51,7 +84,7 @@ class StepCosts:
     def segment(self, rows: float) -> tuple[int, float]:
         """The knot below, and how far on to the next."""
         low = min(max(bisect_right(self.knots, rows) - 1, 0), len(self.knots) - 2)
-        return low, (rows - self.knots[low]) / (self.knots[low + 1] - self.knots[low])
+        return low, (self.work(rows) - self.knot_work[low]) / (self.knot_work[low + 1] - self.knot_work[low])
 
     def seconds(self, rows: float, keys: float = 0, row_keys: float = 0) -> float:
         low, part = self.segment(rows)

@@ -85,7 +85,7 @@ class Tree:
         self.branches.append((self.branches[node.parent.row] if node.parent else 0) | 1 << node.row)
 
     def rows(self) -> Rows:
-        return Rows(self.sequence.pages, [self.position] * len(self.nodes), self.branches)
+        return Rows(self.sequence.pages, [self.position] * len(self.nodes), self.branches, self.sequence.state_slot)
 
     def trace(self, path: list[Node]) -> list[TraceNode]:
         if self.confidential:  # hiding only the copied guesses would leave gaps, and siblings' odds, to read them from

@@ -1,17 +1,34 @@
 """The kernel interface on the C++ in `native/`. Activations are contiguous float32 throughout."""
 
 import importlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from draftwood.verify_kernels.batch import Batch
+from draftwood.verify_kernels.batch import MAX_DRAFTED_ROWS, Batch
+from draftwood.verify_kernels.codes import Codes, Weight, widened
 from draftwood.verify_kernels.cpu.arena import Arena
 from draftwood.verify_kernels.cpu.machine import choose_instruction_set, usable_cores
 from draftwood.verify_kernels.errors import UnsupportedError
-from draftwood.verify_kernels.interface import AttentionSpec, Block, Norm, Pick, Ranking, SamplingMetadata, Stack
+from draftwood.verify_kernels.interface import (
+    SILU,
+    Activation,
+    AttentionSpec,
+    Block,
+    ExpertsSpec,
+    ExpertWeights,
+    GatedDeltaSpec,
+    Linear,
+    Norm,
+    Pick,
+    Ranking,
+    SamplingMetadata,
+    Stack,
+)
+from draftwood.verify_kernels.reference import soft_cap
 
 PACK_ROWS = 2048  # widened at a time while loading, to bound memory
 FLOAT = torch.float32
@@ -23,11 +40,14 @@ def address(x: Tensor, *shape: int) -> int:
     return x.data_ptr()
 
 
-class CpuLinear:
-    def __init__(self, native: Any, memory: Tensor, outputs: int, inputs: int, norm: Norm | None) -> None:
-        self.native, self.memory, self.norm = native, memory, norm  # the C++ holds their addresses
-        self.outputs, self.inputs = outputs, inputs
-        native.use_memory(memory.data_ptr())
+def address_or_null(x: Tensor | None) -> int:
+    return 0 if x is None else address(x, *x.shape)
+
+
+class CpuRowOp:
+    def __init__(self, native: Any, outputs: int, inputs: int, *held: object) -> None:
+        """`held` is whatever the C++ has the address of."""
+        self.native, self.outputs, self.inputs, self.held = native, outputs, inputs, held
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         rows = x.shape[0]
@@ -38,14 +58,21 @@ class CpuLinear:
         self.native.run(address(x, rows, self.inputs), rows, address(add_to, rows, self.outputs), True)
         return add_to
 
+
+class CpuLinear(CpuRowOp):
+    def __init__(self, native: Any, memory: Tensor, outputs: int, inputs: int, norm: Norm | None) -> None:
+        super().__init__(native, outputs, inputs, norm)
+        self.memory = memory
+        native.use_memory(memory.data_ptr())
+
     def replace_rows(self, rows: Sequence[int], weight: Tensor, bias: Tensor | None = None) -> None:
         for at in range(0, len(rows), PACK_ROWS):
             part = slice(at, at + PACK_ROWS)
-            widened = weight[part].to("cpu", FLOAT).contiguous()
+            floats = weight[part].to("cpu", FLOAT).contiguous()
             biases = None if bias is None else bias[part].to("cpu", FLOAT).contiguous()
             count = len(rows[part])
             self.native.set_rows(
-                list(rows[part]), address(widened, count, self.inputs), 0 if biases is None else address(biases, count)
+                list(rows[part]), address(floats, count, self.inputs), 0 if biases is None else address(biases, count)
             )
 
 
@@ -54,20 +81,56 @@ class CpuAttention:
         self.cache, self.kernels, self.spec = cache, cache.kernels, spec
         self.query_width, self.kv_width = spec.heads * spec.head_dim, 2 * spec.kv_heads * spec.head_dim
         rope = 0 if spec.rope is None else address(spec.rope, len(spec.rope), spec.head_dim)
-        norms = self.kernels.native_norm(spec.q_norm), self.kernels.native_norm(spec.k_norm)
+        norms = map(self.kernels.native_norm, (spec.q_norm, spec.k_norm, spec.v_norm))
+        tables = address_or_null(spec.sinks), address_or_null(spec.query_scales)
+        self.inputs = self.query_width * (1 + spec.output_gate) + (0 if spec.shares_kv else self.kv_width)
         self.native = self.kernels.native.Attention(
-            cache.native, layer, spec.heads, rope, *spec.windows, spec.first_key, *norms
+            cache.native,
+            layer,
+            spec.heads,
+            rope,
+            *spec.windows,
+            spec.first_key,
+            *norms,
+            *tables,
+            spec.output_gate,
+            spec.shares_kv,
         )
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
         rows, native_batch = self.kernels.native_batch(batch)
         out = torch.empty(rows, self.query_width, dtype=FLOAT)
-        self.native.run(address(qkv, rows, self.query_width + self.kv_width), native_batch, out.data_ptr())
+        self.native.run(address(qkv, rows, self.inputs), native_batch, out.data_ptr())
         return out
 
     def store(self, kv: Tensor, batch: Batch) -> None:
         rows, native_batch = self.kernels.native_batch(batch)
         self.native.run(address(kv, rows, self.kv_width), native_batch, 0)
+
+
+class CpuGatedDelta:
+    def __init__(self, kernels: "CpuKernels", spec: GatedDeltaSpec, slots: int) -> None:
+        for size in (spec.key_dim, spec.value_dim):
+            kernels.check_head_size(size)
+        self.kernels, self.spec = kernels, spec
+        # Memory is touched only as sequences come to use it.
+        self.states, self.drafted = torch.empty(slots, *spec.state_shape), torch.empty(MAX_DRAFTED_ROWS, spec.inputs)
+        self.states[0] = 0  # passes that are only timed read this one
+        self.native = kernels.native.GatedDelta(
+            *(spec.key_heads, spec.heads, spec.key_dim, spec.value_dim, len(spec.conv)),
+            *map(address_or_null, (spec.conv, spec.decay_rates, spec.dt_bias)),
+            kernels.native_norm(spec.norm),
+            *(self.states.data_ptr(), self.drafted.data_ptr(), MAX_DRAFTED_ROWS),
+        )
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        rows, native_batch = self.kernels.native_batch(batch)
+        out = torch.empty(rows, self.spec.heads * self.spec.value_dim, dtype=FLOAT)
+        self.native.run(address(x, rows, self.spec.inputs), native_batch, out.data_ptr())
+        return out
+
+    def commit(self, batch: Batch, paths: Tensor) -> None:
+        self.native.commit(self.kernels.native_batch(batch)[1], paths.tolist())
 
 
 class CpuStack(Stack):
@@ -131,30 +194,56 @@ class CpuKernels:
 
     def linear(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,
         gated: bool = False,
+        activation: Activation = SILU,
         quantize: str = "none",
         fp32_output: bool = False,
     ) -> CpuLinear:
         outputs, inputs = len(weight) // (2 if gated else 1), weight.shape[1]
         stored = self.format(quantize, "none", ("int8", "int4"), "weights")
-        native = self.native.Linear(stored, outputs, inputs, gated, self.native_norm(norm))
+        native = self.native.Linear(
+            stored, outputs, inputs, gated, self.native_norm(norm), self.native.Activation(*activation)
+        )
         linear = CpuLinear(native, self.arena.take(native.bytes()), outputs, inputs, norm)
-        linear.replace_rows(range(len(weight)), weight, bias)
+        linear.replace_rows(range(len(weight)), widened(weight), bias)
         return linear
+
+    def scheme_that_keeps(self, codes: Codes) -> None:
+        """None does: integer products need weights that were rotated before they were rounded."""
+
+    def norm(self, norm: Norm) -> CpuRowOp:
+        width = len(norm.weight)
+        return CpuRowOp(self.native.NormOp(self.native_norm(norm), width), width, width, norm)
+
+    def experts(
+        self, spec: ExpertsSpec, router: Linear, weights: Iterable[ExpertWeights], quantize: str = "none"
+    ) -> CpuRowOp:
+        assert isinstance(router, CpuLinear)
+        linear = partial(self.linear, activation=spec.activation, quantize=quantize)
+        layers = [(linear(w.gate_up, w.gate_up_bias, gated=True), linear(w.down, w.down_bias)) for w in weights]
+        gate_ups, downs = ([layer.native for layer in side] for side in zip(*layers, strict=True))
+        native = self.native.Experts(router.native, gate_ups, downs, spec.routed, spec.top_k, spec.renormalize)
+        return CpuRowOp(native, router.inputs, router.inputs, router, layers)
+
+    def gated_delta(self, spec: GatedDeltaSpec, slots: int) -> CpuGatedDelta:
+        return CpuGatedDelta(self, spec, slots)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        for row in logits:  # torch may round a tensor's last few values in another way, so each row is a tensor
+            soft_cap(row, cap)
+        return logits
 
     def fuse(self, blocks: Sequence[Block]) -> Stack:
         ops = (op for block in blocks for op in (*block.mixer.ops, *block.feed_forward.ops))
-        own = all(isinstance(op, CpuLinear | CpuAttention) for op in ops)
-        return CpuStack(self, blocks) if own else Stack(blocks)
+        own = all(isinstance(op, CpuRowOp | CpuAttention | CpuGatedDelta) for op in ops)
+        return CpuStack(self, blocks) if own and all(type(block) is Block for block in blocks) else Stack(blocks)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        out, shape = torch.empty_like(x), (x.shape[0], norm.weight.shape[0])
-        self.native_norm(norm).apply(address(x, *shape), *shape, out.data_ptr())
-        return out
+        return self.norm(norm)(x)
 
     def gather(self, *picks: Pick, scale: Tensor | None = None) -> Tensor:
         parts, columns = [], 0
@@ -169,12 +258,15 @@ class CpuKernels:
         self.native.gather(parts, 0 if scale is None else address(scale, columns), out.data_ptr(), len(chosen), columns)
         return out
 
-    def native_cache(self, at: int, layers: int, pages: int, kv_heads: int, head_dim: int, kv_dtype: str) -> Any:
+    def check_head_size(self, head_dim: int) -> None:
         if head_dim % 16 or head_dim > self.native.MAX_HEAD_DIM:
             raise UnsupportedError(
                 f"the CPU kernels need a head size that is a multiple of 16, up to {self.native.MAX_HEAD_DIM}, not "
                 f"{head_dim}; --backend reference runs any"
             )
+
+    def native_cache(self, at: int, layers: int, pages: int, kv_heads: int, head_dim: int, kv_dtype: str) -> Any:
+        self.check_head_size(head_dim)
         return self.native.Cache(self.format(kv_dtype, "auto", ("int8",), "KV"), at, layers, pages, kv_heads, head_dim)
 
     def kv_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> CpuCache:

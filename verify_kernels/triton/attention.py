@@ -55,6 +55,7 @@ def _absorb(
 )
 def _attend(
     queries: tl.tensor, cache: tl.tensor, scales: tl.tensor, out: tl.tensor, parts: tl.tensor, log_totals: tl.tensor,
+    sinks: tl.tensor,
     trunks: tl.tensor, branches: tl.tensor, positions: tl.tensor, row_starts: tl.tensor, pages: tl.tensor,
     sequences: tl.tensor, most_pages: tl.tensor, window: tl.tensor, late_window: tl.tensor, first_key: tl.tensor,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOT: tl.constexpr, NATIVE: tl.constexpr,
@@ -85,6 +86,9 @@ def _attend(
     oldest = tl.maximum(tl.load(positions + row).to(tl.int32) - own_window + 1, first_key)
     head = (cache + kv_head * DIM, scales + kv_head if FP8 else cache, pages + sequence * most_pages)
     state = (tl.full([LANES], -1e38, tl.float32), tl.full([LANES], 0, tl.float32), tl.full(q.shape, 0, tl.float32))
+    if sinks is not None:  # the first split starts as if it had seen that key
+        sink = tl.load(sinks + kv_head * GROUP + lane % GROUP) * 1.4426950408889634
+        state = (tl.where(split == 0, sink, state[0]), tl.where(split == 0, 1.0, state[1]), state[2])
 
     # Keys below every row's trunk need no tree mask. Each split takes its share of them.
     low, shared = tl.min(oldest), tl.min(trunk)
@@ -144,6 +148,12 @@ class TritonAttention:
         rotate_and_store(self.gpu, kv, no_queries, self.cache, self.scales, batch, self.spec)
 
     def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
+        if not self.spec.output_gate:
+            return self.attend(qkv, batch)
+        width = self.spec.heads * self.spec.head_dim
+        return self.attend(qkv[:, :-width], batch).mul_(qkv[:, -width:].sigmoid())
+
+    def attend(self, qkv: Tensor, batch: Batch) -> Tensor:
         """Rows past the last sequence's are padding. They come back as their own queries, which are finite."""
         gpu, spec, rows, sequences = self.gpu, self.spec, len(qkv), len(batch.pages)
         # A program reads its queries before it writes their results, and no other needs them by then.
@@ -163,7 +173,7 @@ class TritonAttention:
         log_totals = parts.new_empty(len(parts))
         gpu.launch(
             _attend, (whole_tiles + sequences, spec.kv_heads, splits),
-            out, self.cache, self.scales, out, parts, log_totals,
+            out, self.cache, self.scales, out, parts, log_totals, spec.sinks,
             batch.trunks, batch.branches, batch.positions, batch.row_starts, batch.pages,
             sequences, batch.pages.stride(0), *spec.windows, spec.first_key,
             GROUP=group, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, SLOT=self.cache.shape[1],

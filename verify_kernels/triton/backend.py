@@ -1,23 +1,39 @@
 """`Kernels` on Triton."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from draftwood.verify_kernels.batch import PAGE_TOKENS
+from draftwood.verify_kernels.batch import MAX_DRAFTED_ROWS, PAGE_TOKENS
+from draftwood.verify_kernels.codes import Codes, Weight, widened
 from draftwood.verify_kernels.errors import UnsupportedError
-from draftwood.verify_kernels.interface import Block, Norm, Pick, Ranking, SamplingMetadata, Stack
-from draftwood.verify_kernels.reference import gather
+from draftwood.verify_kernels.interface import (
+    SILU,
+    Activation,
+    Block,
+    ExpertsSpec,
+    ExpertWeights,
+    GatedDeltaSpec,
+    Linear,
+    Norm,
+    Pick,
+    Ranking,
+    SamplingMetadata,
+    Stack,
+)
+from draftwood.verify_kernels.reference import gather, soft_cap
 from draftwood.verify_kernels.triton.cache import TritonCache, slot_layout
 from draftwood.verify_kernels.triton.device import DeviceProperties, upload
+from draftwood.verify_kernels.triton.experts import TritonExperts, stacked
 from draftwood.verify_kernels.triton.fused import FUSED_ROWS
+from draftwood.verify_kernels.triton.gated_delta import TritonGatedDelta
 from draftwood.verify_kernels.triton.linear import TritonBlock, TritonLinear
-from draftwood.verify_kernels.triton.quantized import SCHEMES, Packed, pack
+from draftwood.verify_kernels.triton.quantized import SCHEMES, Packed, pack, repack, scheme_that_keeps
 from draftwood.verify_kernels.triton.replay import replay_s
-from draftwood.verify_kernels.triton.rowwise import rms_norm
+from draftwood.verify_kernels.triton.rowwise import TritonNorm, rms_norm
 from draftwood.verify_kernels.triton.sampling import best_tokens, draw_rows, encode
 
 
@@ -35,31 +51,40 @@ class TritonKernels:
 
     def linear(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,
         gated: bool = False,
+        activation: Activation = SILU,
         quantize: str = "none",
         fp32_output: bool = False,
     ) -> TritonLinear:
-        stored: Tensor | Packed
-        if quantize in SCHEMES:
-            stored = pack(weight.to(self.device), quantize)
-        elif quantize == "none":
-            stored = weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
-        else:
-            raise UnsupportedError(f"the triton back end has no {quantize} weights")
+        stored = self.store(weight, quantize)
         bias = None if bias is None else bias.to(self.device, torch.float32).contiguous()
         width = len(weight) // 2 if gated else len(weight)
-        layer = TritonLinear(self.gpu, self.dtype, stored, quantize, bias, norm, width, gated, fp32_output)
+        gate = activation if gated else None
+        layer = TritonLinear(self.gpu, self.dtype, stored, quantize, bias, norm, width, gate, fp32_output)
         if self.device.type == "cuda" and quantize == "none":
             layer.fuses = self._fusing_is_faster(layer, weight.shape[1])
         return layer
 
+    def scheme_that_keeps(self, codes: Codes) -> str | None:
+        return scheme_that_keeps(codes)
+
+    def store(self, weight: Weight, quantize: str) -> Tensor | Packed:
+        if isinstance(weight, Codes) and scheme_that_keeps(weight) == quantize:
+            return Packed(*(part.to(self.device) for part in repack(weight)))
+        weight = widened(weight)
+        if quantize in SCHEMES:
+            return pack(weight.to(self.device), quantize)
+        if quantize != "none":
+            raise UnsupportedError(f"the triton back end has no {quantize} weights")
+        return weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
     def _fusing_is_faster(self, layer: TritonLinear, inputs: int) -> bool:
         """Whether our one launch beats the library's product and its neighbours. That depends on the GPU and shape."""
-        shape = (inputs, layer.width, layer.gated, layer.norm is None)
+        shape = (inputs, layer.width, layer.activation, layer.norm is None)
         if shape not in self._fusing_wins:
             # In a model, a layer with a norm reads the residual, and one without adds to it.
             x = torch.ones(
@@ -69,6 +94,24 @@ class TritonKernels:
             fused_s, apart_s = (replay_s(partial(replace(layer, fuses=on), x, add_to), 10) for on in (True, False))
             self._fusing_wins[shape] = fused_s < apart_s
         return self._fusing_wins[shape]
+
+    def norm(self, norm: Norm) -> TritonNorm:
+        return TritonNorm(self.gpu, self.dtype, norm)
+
+    def experts(
+        self, spec: ExpertsSpec, router: Linear, weights: Iterable[ExpertWeights], quantize: str = "none"
+    ) -> TritonExperts:
+        store = partial(self.store, quantize=quantize)
+        layers = [((store(w.gate_up), w.gate_up_bias), (store(w.down), w.down_bias)) for w in weights]
+        gate_up, down = (stacked(side, quantize) for side in zip(*layers, strict=True))
+        return TritonExperts(self.gpu, self.dtype, spec, router, gate_up, down)
+
+    def gated_delta(self, spec: GatedDeltaSpec, slots: int) -> TritonGatedDelta:
+        drafted = torch.zeros(MAX_DRAFTED_ROWS, spec.inputs, dtype=self.dtype, device=self.device)
+        return TritonGatedDelta(self.gpu, spec, torch.zeros(slots, *spec.state_shape, device=self.device), drafted)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return soft_cap(logits, cap)
 
     def fuse(self, blocks: Sequence[Block]) -> Stack:
         return Stack([TritonBlock.of(block) for block in blocks])

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from draftwood.verify_kernels.interface import Norm
+from draftwood.verify_kernels.interface import SILU, Activation, Norm
 from draftwood.verify_kernels.triton.device import DeviceProperties
-from draftwood.verify_kernels.triton.rowwise import silu
+from draftwood.verify_kernels.triton.rowwise import activate, constants
 
 FUSED_ROWS = 16
 
@@ -17,6 +17,7 @@ def _fused_linear(
     x: tl.tensor, norm: tl.tensor, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
     rows: tl.tensor, inputs: tl.tensor, width: tl.tensor, eps: tl.tensor, adds: tl.tensor,
     GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
 ) -> None:  # fmt: skip
     COLUMNS: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     row, lane = tl.arange(0, ROWS)[:, None], tl.arange(0, OUTPUTS)
@@ -42,7 +43,7 @@ def _fused_linear(
         y += tl.load(bias + source, real, 0.0)
     if GATED:
         gate, up = tl.split(tl.reshape(y, [ROWS, COLUMNS, 2]))
-        y = silu(gate) * up
+        y = activate(gate, up, SLOPE, CUBIC, LIMIT, UP_OFFSET)
 
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = (row < rows) & (column < width)
@@ -57,15 +58,23 @@ def can_fuse_norm(dtype: torch.dtype) -> bool:
 
 
 def fused_linear(
-    gpu: DeviceProperties, x: Tensor, norm: Norm | None, weight: Tensor, bias: Tensor | None, out: Tensor, *, adds: bool
+    gpu: DeviceProperties,
+    x: Tensor,
+    norm: Norm | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    activation: Activation | None,
+    *,
+    adds: bool,
 ) -> None:
-    """Norm, product, bias, gate (if the weight is twice as tall as `out` is wide) and residual."""
+    """Norm, product, bias, gate and residual."""
     rows, width = out.shape
     outputs, inputs = 32 * gpu.widen, 256 // weight.itemsize * (1 if norm else 2)
     scale, eps = norm or (None, 0.0)
     gpu.launch(
         _fused_linear, (triton.cdiv(len(weight), outputs),),
         x, scale, weight, bias, out, rows, x.shape[1], width, eps, int(adds),
-        GATED=len(weight) != width, ROWS=FUSED_ROWS, OUTPUTS=outputs, INPUTS=inputs,
+        GATED=activation is not None, **constants(activation or SILU), ROWS=FUSED_ROWS, OUTPUTS=outputs, INPUTS=inputs,
         num_stages=gpu.stages(inputs * (outputs * weight.itemsize + FUSED_ROWS * x.itemsize)),
     )  # fmt: skip

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from draftwood.verify_kernels.batch import Batch
-from draftwood.verify_kernels.interface import Block, Norm
+from draftwood.verify_kernels.interface import Activation, Block, Norm
 from draftwood.verify_kernels.triton.device import DeviceProperties, upload
 from draftwood.verify_kernels.triton.fused import FUSED_ROWS, can_fuse_norm, fused_linear
 from draftwood.verify_kernels.triton.quantized import Packed, pack, quantized_product
@@ -29,7 +29,7 @@ class TritonLinear:
     bias: Tensor | None  # float32
     norm: Norm | None
     width: int  # of the result
-    gated: bool
+    activation: Activation | None  # if it is gated
     fp32_output: bool
     fuses: bool = True  # whether a few rows take the one-launch kernel in place of the library's product
 
@@ -59,7 +59,7 @@ class TritonLinear:
         elif not (one_launch and can_fuse_norm(self.dtype)):
             x, norm = rms_norm(self.gpu, x, norm, self.dtype), None
         if self.scheme == "none" and not (
-            one_launch or adds or self.gated or self.fp32_output or self.bias is not None
+            one_launch or adds or self.activation or self.fp32_output or self.bias is not None
         ):
             return self.products(x)[0]
 
@@ -67,9 +67,9 @@ class TritonLinear:
         out = x.new_empty(len(x), self.width, dtype=dtype) if add_to is None else add_to
         assert out.is_contiguous()
         if one_launch:
-            fused_linear(self.gpu, x.contiguous(), norm, self.stored[0], self.bias, out, adds=adds)
+            fused_linear(self.gpu, x.contiguous(), norm, self.stored[0], self.bias, out, self.activation, adds=adds)
         else:
-            finish(self.gpu, self.products(x.contiguous()), self.bias, out, gated=self.gated, adds=adds)
+            finish(self.gpu, self.products(x.contiguous()), self.bias, out, self.activation, adds=adds)
         return out
 
     def replace_rows(self, rows: Sequence[int], weight: Tensor) -> None:
@@ -91,8 +91,12 @@ class TritonBlock(Block):
     @classmethod
     def of(cls, block: Block) -> Block:
         """The block itself, if its parts do not allow that."""
+        if type(block) is not Block:
+            return block
         match block.mixer.out, block.feed_forward.project:
-            case TritonLinear(bias=None) as out, TritonLinear(norm=Norm() as norm) as project:
+            case TritonLinear(bias=None) as out, TritonLinear(norm=Norm() as norm) as project if (
+                not block.mixer.post_norm
+            ):
                 return cls(block, out, project, norm)
         return block
 
@@ -101,4 +105,4 @@ class TritonBlock(Block):
             return super().__call__(x, residual, batch)
         products = self.out.products(self.mixer.inner(x, batch))
         normed = rms_norm(self.out.gpu, residual, self.norm, self.out.dtype, products)
-        self.after_norm.out(self.after_norm.inner(normed, batch), residual)
+        self.after_norm(normed, residual, batch)

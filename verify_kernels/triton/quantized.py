@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from draftwood.verify_kernels.codes import Codes
 from draftwood.verify_kernels.triton.device import DeviceProperties
 from draftwood.verify_kernels.triton.fp8 import FP8_MAX, from_fp8
 
@@ -42,8 +43,26 @@ def _pack(weight: Tensor, scheme: str) -> Packed:
     return Packed(codes, scales)
 
 
+def scheme_that_keeps(codes: Codes) -> str | None:
+    whole_rows = codes.scales.shape[1] == 1
+    if codes.kind == "int4" and (whole_rows or codes.group_size % (BLOCK.value // 2) == 0):
+        return "int4"
+    return codes.kind if codes.kind in ("fp8", "int8") and whole_rows and codes.zeros is None else None
+
+
+def repack(codes: Codes) -> Packed:
+    """Of codes that some scheme keeps."""
+    inputs = codes.shape[1]
+    values = F.pad(codes.values.view(torch.int8), (0, -inputs % BLOCK.value)).contiguous()
+    if codes.zeros is None:
+        return Packed(values, codes.scales[:, 0].contiguous())
+    groups = torch.arange(0, values.shape[1], BLOCK.value // 2).clamp(max=inputs - 1) // codes.group_size
+    steps = torch.stack([codes.scales, -codes.zeros * codes.scales], -1)[:, groups]
+    return Packed(values[:, 0::2] | values[:, 1::2] << 4, steps.half().contiguous())
+
+
 @triton.jit
-def _tile(
+def weight_tile(
     codes: tl.tensor, scales: tl.tensor, output: tl.tensor, block: tl.tensor, blocks: tl.tensor,
     DTYPE: tl.constexpr, SCHEME: tl.constexpr, NATIVE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -77,7 +96,9 @@ def _quantized_product(
     for block in range(part * blocks // tl.num_programs(2), (part + 1) * blocks // tl.num_programs(2)):
         k = block * BLOCK + tl.arange(0, BLOCK)[:, None]
         b = tl.load(x + row * inputs + k, (row < rows) & (k < inputs), 0.0)
-        y = tl.dot(_tile(codes, scales, output, block, blocks, b.dtype, SCHEME, NATIVE), b, y, input_precision="ieee")
+        y = tl.dot(
+            weight_tile(codes, scales, output, block, blocks, b.dtype, SCHEME, NATIVE), b, y, input_precision="ieee"
+        )
     if SCHEME != "int4":
         y *= tl.load(scales + output)[:, None]
     at = (part * rows + row).to(tl.int64) * outputs + column[:, None]
@@ -91,7 +112,7 @@ def _widen(
 ) -> None:  # fmt: skip
     column, block = tl.program_id(0).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS), tl.program_id(1)
     output, k = tl.minimum(column, outputs - 1), block * BLOCK + tl.arange(0, BLOCK)[None, :]
-    weights = _tile(codes, scales, output, block, tl.num_programs(1), tl.float32, SCHEME, NATIVE)
+    weights = weight_tile(codes, scales, output, block, tl.num_programs(1), tl.float32, SCHEME, NATIVE)
     if SCHEME != "int4":
         weights *= tl.load(scales + output)[:, None]
     tl.store(out + column[:, None] * inputs + k, weights, (column < outputs)[:, None] & (k < inputs))
@@ -102,11 +123,11 @@ def quantized_product(gpu: DeviceProperties, x: Tensor, weight: Packed, scheme: 
     (rows, inputs), outputs = x.shape, len(weight.codes)
     blocks, kind = triton.cdiv(inputs, BLOCK.value), {"SCHEME": scheme, "NATIVE": gpu.native_fp8 and scheme == "fp8"}
     if rows > MOST_ROWS:
-        fp32_output, tile = x.new_empty(outputs, inputs), 16 * gpu.widen
+        widened, tile = x.new_empty(outputs, inputs), 16 * gpu.widen
         gpu.launch(
-            _widen, (triton.cdiv(outputs, tile), blocks), *weight, fp32_output, inputs, outputs, **kind, OUTPUTS=tile
+            _widen, (triton.cdiv(outputs, tile), blocks), *weight, widened, inputs, outputs, **kind, OUTPUTS=tile
         )
-        return F.linear(x, fp32_output)[None]
+        return F.linear(x, widened)[None]
     tile_rows, tile = 16 if rows <= 16 else 64, 64 * gpu.widen
     tiles = (triton.cdiv(rows, tile_rows), triton.cdiv(outputs, tile))
     # Narrow weights need several programs on each processor to keep enough loads in flight.

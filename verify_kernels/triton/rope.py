@@ -22,8 +22,9 @@ def _head_norm(
 @triton.jit(do_not_specialize=["rows", "heads"], do_not_specialize_on_alignment=["positions", "slots"])
 def _rotate_and_store(
     x: tl.tensor, queries: tl.tensor, cache: tl.tensor, scales: tl.tensor,
-    rope: tl.tensor, positions: tl.tensor, slots: tl.tensor,
-    q_norm: tl.tensor, q_eps: tl.tensor, k_norm: tl.tensor, k_eps: tl.tensor, rows: tl.tensor, heads: tl.tensor,
+    rope: tl.tensor, query_scales: tl.tensor, positions: tl.tensor, slots: tl.tensor,
+    q_norm: tl.tensor, q_eps: tl.tensor, k_norm: tl.tensor, k_eps: tl.tensor, v_norm: tl.tensor, v_eps: tl.tensor,
+    rows: tl.tensor, heads: tl.tensor,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOT: tl.constexpr, HALF: tl.constexpr, UNITS: tl.constexpr,
 ) -> None:  # fmt: skip
     # A unit is one head of one row. Its halves, a and b, rotate together.
@@ -36,10 +37,15 @@ def _rotate_and_store(
         a, b = _head_norm(a, b, q_norm, q_eps, is_query, d, DIM)
     if k_norm is not None:
         a, b = _head_norm(a, b, k_norm, k_eps, ~is_query & ~is_value, d, DIM)
+    if v_norm is not None:
+        a, b = _head_norm(a, b, v_norm, v_eps, is_value, d, DIM)
     if rope is not None:
         angle = rope + tl.load(positions + row, row < rows, 0) * DIM + d
         cos, sin = tl.load(angle, live & ~is_value, 1.0), tl.load(angle + DIM // 2, live & ~is_value, 0.0)
         a, b = a * cos - b * sin, b * cos + a * sin
+    if query_scales is not None:
+        factor = tl.load(query_scales + tl.load(positions + row, row < rows, 0), is_query, 1.0)
+        a, b = a * factor, b * factor
 
     at = queries + (row.to(tl.int64) * heads + head) * DIM + d
     tl.store(at, a, live & is_query)
@@ -67,10 +73,11 @@ def rotate_and_store(
 ) -> None:
     """`x` is [rows, any queries, then keys and values]. A row with a negative slot is padding, and stores nothing."""
     all_heads, units = x.shape[1] // spec.head_dim, 16 * gpu.widen
+    kv_heads = 0 if spec.shares_kv else spec.kv_heads
     gpu.launch(
         _rotate_and_store, (triton.cdiv(len(x) * all_heads, units),),
-        x.contiguous(), queries, cache, scales, spec.rope, batch.positions, batch.slots,
-        *(spec.q_norm or (None, 0.0)), *(spec.k_norm or (None, 0.0)), len(x), all_heads - 2 * spec.kv_heads,
-        KV_HEADS=spec.kv_heads, DIM=spec.head_dim, SLOT=cache.shape[1],
+        x.contiguous(), queries, cache, scales, spec.rope, spec.query_scales, batch.positions, batch.slots,
+        *(spec.q_norm or (None, 0.0)), *(spec.k_norm or (None, 0.0)), *(spec.v_norm or (None, 0.0)),
+        len(x), all_heads - 2 * kv_heads, KV_HEADS=kv_heads, DIM=spec.head_dim, SLOT=cache.shape[1],
         HALF=triton.next_power_of_2(spec.head_dim // 2), UNITS=units,
     )  # fmt: skip

@@ -1,11 +1,13 @@
 """The small steps on either side of a matrix product: the norm before it; the bias, gate and residual after it."""
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from draftwood.verify_kernels.interface import Norm
+from draftwood.verify_kernels.interface import SILU, Activation, Norm
 from draftwood.verify_kernels.triton.device import DeviceProperties
 
 
@@ -40,9 +42,31 @@ def rms_norm(
     return out
 
 
+@dataclass
+class TritonNorm:
+    gpu: DeviceProperties
+    dtype: torch.dtype
+    norm: Norm
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        if add_to is None:
+            return rms_norm(self.gpu, x, self.norm, self.dtype)
+        return add_to.add_(rms_norm(self.gpu, x, self.norm, torch.float32))
+
+
 @triton.jit
-def silu(x: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp(tl.minimum(-x, 80.0)))
+def activate(
+    gate: tl.tensor, up: tl.tensor,
+    SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if LIMIT < 1e30:
+        gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
+    z = gate * (SLOPE + CUBIC * gate * gate)
+    return gate / (1 + tl.exp(tl.minimum(-z, 80.0))) * (up + UP_OFFSET)
+
+
+def constants(activation: Activation) -> dict[str, float]:
+    return {name.upper(): value for name, value in activation._asdict().items()}
 
 
 @triton.jit(do_not_specialize=["rows", "parts", "adds"])
@@ -50,6 +74,7 @@ def _finish(
     products: tl.tensor, bias: tl.tensor, out: tl.tensor,
     rows: tl.tensor, width: tl.tensor, parts: tl.tensor, adds: tl.tensor,
     GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    SLOPE: tl.constexpr, CUBIC: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -66,17 +91,24 @@ def _finish(
         if GATED:
             up += tl.load(bias + width + column, column < width, 0.0)
     if GATED:
-        y = silu(y) * up
+        y = activate(y, up, SLOPE, CUBIC, LIMIT, UP_OFFSET)
     if adds:
         y += tl.load(out + row * width + column, live, 0.0).to(tl.float32)
     tl.store(out + row * width + column, y, live)
 
 
 def finish(
-    gpu: DeviceProperties, products: Tensor, bias: Tensor | None, out: Tensor, *, gated: bool, adds: bool
+    gpu: DeviceProperties,
+    products: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    activation: Activation | None,
+    *,
+    adds: bool,
 ) -> None:
     """Sum products of [parts, rows, outputs], add the bias, apply the gate, and store to or add to `out`."""
     rows, width = out.shape
     grid = (triton.cdiv(rows, gpu.widen), triton.cdiv(width, 1024))
     sizes = (rows, width, len(products), int(adds))
-    gpu.launch(_finish, grid, products, bias, out, *sizes, GATED=gated, ROWS=gpu.widen, COLUMNS=1024)
+    gate = {"GATED": activation is not None, **constants(activation or SILU)}
+    gpu.launch(_finish, grid, products, bias, out, *sizes, **gate, ROWS=gpu.widen, COLUMNS=1024)

@@ -8,14 +8,26 @@ from draftwood.spec.errors import UserError
 from draftwood.spec.files import read_json
 from draftwood.spec.models.architecture import Architecture
 
-# A config's `model_type`, which is also the file's name, and the class whose results we reproduce.
+# The `model_type` of a text model's config, and its file.
 FAMILIES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "smollm3": "SmolLM3ForCausalLM",
+    "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "gpt_oss": "gpt_oss",
+    "llama": "llama",
+    "ministral3": "ministral3",
+    "mistral": "mistral",
+    "mixtral": "mixtral",
+    "phi3": "phi3",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3_5_moe_text": "qwen3_5",
+    "qwen3_5_text": "qwen3_5",
+    "qwen3_moe": "qwen3_moe",
+    "smollm3": "smollm3",
 }
+MULTIMODAL = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")  # these give their text model text unchanged
+GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
 
 
 def read_architecture(folder: Path, name: str) -> Architecture:
@@ -33,18 +45,20 @@ def read_architecture(folder: Path, name: str) -> Architecture:
 
 
 def architecture_of(config: Any) -> Architecture:
-    sizes = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
-    if small := [size for size in sizes if getattr(config, size) < 1]:
+    if config.model_type in MULTIMODAL:
+        whole, config = config, config.get_text_config()
+        config.dtype, config.tie_word_embeddings = whole.dtype or config.dtype, whole.tie_word_embeddings
+    if small := [size for size in SIZES if getattr(config, size, 1) < 1]:
         raise ValueError(f"{small[0]} must be above 0")
-    return importlib.import_module(f"{__name__}.{config.model_type}").architecture(config)
+    module = f".{FAMILIES[config.model_type]}" if config.model_type in FAMILIES else "..general"
+    return importlib.import_module(module, __name__).architecture(config)
 
 
 def refuse_unsupported(config: dict[str, Any], name: str) -> None:
-    wanted, classes = FAMILIES.get(str(config.get("model_type"))), config.get("architectures")
-    if wanted is None or (classes and classes != [wanted]):
-        kind = classes if wanted else config.get("model_type")
-        raise UserError(f"{name} is a {kind} model; the supported ones are {', '.join(FAMILIES.values())}")
-    if quantization := config.get("quantization_config") or config.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        kind = str(method).upper() if method else "quantised"
-        raise UserError(f"{name} has {kind} weights, which are not supported; use the original with --quantize")
+    from transformers import CONFIG_MAPPING
+
+    if (kind := str(config.get("model_type"))) not in CONFIG_MAPPING:
+        raise UserError(f"{name} has the model_type {kind}, which this version of transformers does not define")
+    classes = config.get("architectures") or []
+    if not isinstance(classes, list) or not all(str(own).endswith(GENERATORS) for own in classes):
+        raise UserError(f"{name} is a {classes} model, which does not generate text")

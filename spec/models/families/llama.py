@@ -11,6 +11,10 @@ from draftwood.spec.models.layers.attention import AttentionConfig
 from draftwood.spec.models.layers.mlp import MLPConfig
 from draftwood.spec.models.layers.weights import Projection, RMSNorm
 from draftwood.spec.models.rope import Rope, head_dim_of
+from draftwood.verify_kernels.interface import GELU_TANH, SILU, Activation
+
+ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
+ZERO_CENTRED_NORMS = ("gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")  # these multiply by 1 + weight
 
 
 def architecture(config: Any) -> Architecture:
@@ -22,47 +26,67 @@ def architecture(config: Any) -> Architecture:
 
 
 def decoder(config: Any, block: Callable[[int], BlockConfig]) -> Architecture:
+    blocks = tuple(map(block, range(config.num_hidden_layers)))
+    mixers = [mixer for mixer, _ in blocks if isinstance(mixer, AttentionConfig)]
+    if not mixers:
+        raise UserError("it has no attention layer")
     return Architecture(
         embedding="model.embed_tokens",
-        blocks=tuple(map(block, range(config.num_hidden_layers))),
-        norm=RMSNorm("model.norm", config.hidden_size, config.rms_norm_eps),
+        blocks=blocks,
+        norm=norm(config, "model.norm"),
         lm_head="lm_head",
         tied=config.tie_word_embeddings,
         vocab_size=config.vocab_size,
-        max_positions=Rope.of(config).max_positions,
+        max_positions=min((m.rope.max_positions for m in mixers if m.rope), default=config.max_position_embeddings),
         dtype=config.dtype if config.dtype in (torch.bfloat16, torch.float16) else torch.float32,
     )
 
 
+def norm(config: Any, module: str, width: int | None = None) -> RMSNorm:
+    offset = 1.0 if config.model_type in ZERO_CENTRED_NORMS else 0.0
+    return RMSNorm(f"{module}.weight", width or config.hidden_size, config.rms_norm_eps, offset)
+
+
 def attention(
-    config: Any, layer: int, *, qkv_bias: bool = False, out_bias: bool = False, window: int | None = None
+    config: Any,
+    layer: int,
+    *,
+    qkv_bias: bool = False,
+    out_bias: bool = False,
+    window: int | None = None,
+    rope: Rope | None = None,
 ) -> AttentionConfig:
     prefix, hidden, head_dim = f"model.layers.{layer}", config.hidden_size, head_dim_of(config)
     q_size, kv_size = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
     if q_size % kv_size:
         raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
     return AttentionConfig(
-        norm=RMSNorm(f"{prefix}.input_layernorm", hidden, config.rms_norm_eps),
+        norm=norm(config, f"{prefix}.input_layernorm"),
         q=Projection.whole(f"{prefix}.self_attn.q_proj", q_size, hidden, qkv_bias),
         k=Projection.whole(f"{prefix}.self_attn.k_proj", kv_size, hidden, qkv_bias),
         v=Projection.whole(f"{prefix}.self_attn.v_proj", kv_size, hidden, qkv_bias),
         out=Projection.whole(f"{prefix}.self_attn.o_proj", hidden, q_size, out_bias),
         head_dim=head_dim,
-        rope=Rope.of(config),
+        rope=rope or Rope.of(config),
         window=window,
     )
 
 
-def mlp(config: Any, layer: int, *, bias: bool = False) -> MLPConfig:
-    if config.hidden_act not in ("silu", "swish"):
-        raise UserError(f"it uses the activation {config.hidden_act}; only silu is supported")
-    prefix, hidden, inner = f"model.layers.{layer}", config.hidden_size, config.intermediate_size
+def mlp(config: Any, layer: int, *, bias: bool = False, module: str = "mlp", inner: int | None = None) -> MLPConfig:
+    prefix, hidden, inner = f"model.layers.{layer}", config.hidden_size, inner or config.intermediate_size
     return MLPConfig(
-        norm=RMSNorm(f"{prefix}.post_attention_layernorm", hidden, config.rms_norm_eps),
-        gate=Projection.whole(f"{prefix}.mlp.gate_proj", inner, hidden, bias),
-        up=Projection.whole(f"{prefix}.mlp.up_proj", inner, hidden, bias),
-        down=Projection.whole(f"{prefix}.mlp.down_proj", hidden, inner, bias),
+        norm=norm(config, f"{prefix}.post_attention_layernorm"),
+        gate=Projection.whole(f"{prefix}.{module}.gate_proj", inner, hidden, bias),
+        up=Projection.whole(f"{prefix}.{module}.up_proj", inner, hidden, bias),
+        down=Projection.whole(f"{prefix}.{module}.down_proj", hidden, inner, bias),
+        activation=activation_of(config),
     )
+
+
+def activation_of(config: Any) -> Activation:
+    if (name := getattr(config, "hidden_activation", None) or config.hidden_act) not in ACTIVATIONS:
+        raise UserError(f"it uses the activation {name}; the supported ones are {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[name]
 
 
 def window_of(config: Any, layer: int) -> int | None:

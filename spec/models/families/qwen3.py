@@ -4,18 +4,20 @@ from dataclasses import replace
 from typing import Any
 
 from draftwood.spec.models.architecture import Architecture, BlockConfig
-from draftwood.spec.models.families.llama import attention, decoder, mlp, window_of
-from draftwood.spec.models.layers.weights import RMSNorm
+from draftwood.spec.models.families.llama import attention, decoder, mlp, norm, window_of
+from draftwood.spec.models.layers.attention import AttentionConfig
+from draftwood.spec.models.rope import Rope
 
 
 def architecture(config: Any) -> Architecture:
     def block(layer: int) -> BlockConfig:
-        bias, prefix = config.attention_bias, f"model.layers.{layer}.self_attn"
-        mixer = replace(
-            attention(config, layer, qkv_bias=bias, out_bias=bias, window=window_of(config, layer)),
-            q_norm=RMSNorm(f"{prefix}.q_norm", config.head_dim, config.rms_norm_eps),
-            k_norm=RMSNorm(f"{prefix}.k_norm", config.head_dim, config.rms_norm_eps),
-        )
-        return BlockConfig(mixer, mlp(config, layer))
+        return BlockConfig(normed_attention(config, layer, window_of(config, layer)), mlp(config, layer))
 
     return decoder(config, block)
+
+
+def normed_attention(config: Any, layer: int, window: int | None = None, rope: Rope | None = None) -> AttentionConfig:
+    bias, prefix = config.attention_bias, f"model.layers.{layer}.self_attn"
+    mixer = attention(config, layer, qkv_bias=bias, out_bias=bias, window=window, rope=rope)
+    q_norm, k_norm = (norm(config, f"{prefix}.{name}", mixer.head_dim) for name in ("q_norm", "k_norm"))
+    return replace(mixer, q_norm=q_norm, k_norm=k_norm)

@@ -1,5 +1,7 @@
 """Turning named weights into a back end's operations."""
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -7,11 +9,20 @@ from torch import Tensor
 
 from draftwood.spec.models.layers.weights import Projection, RMSNorm
 from draftwood.spec.models.rope import Rope
-from draftwood.verify_kernels.interface import Kernels, Linear, Norm
+from draftwood.verify_kernels.codes import Codes, Weight, joined
+from draftwood.verify_kernels.interface import SILU, Activation, Kernels, Linear, Norm, RowOp
 
 
 class Tensors(Protocol):
-    def tensor(self, name: str, *shape: int) -> Tensor: ...
+    def has(self, name: str) -> bool: ...
+
+    def tensor(self, name: str, *shape: int, expert: int | None = None) -> Tensor: ...
+
+    def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Weight: ...
+
+
+def as_index(rows: Sequence[int]) -> slice | list[int]:
+    return slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else list(rows)
 
 
 class WeightLoader:
@@ -22,31 +33,68 @@ class WeightLoader:
         # Errors in attention's inputs and in the logits do the most harm, so those weights keep 8 bits.
         self.sensitive_quantize = "int8" if quantize == "int4" else quantize
         self.rope_tables: dict[Rope, Tensor] = {}
+        self.outcomes: Counter[str] = Counter()  # for weights that were stored quantised
 
     def rope(self, rope: Rope) -> Tensor:
         if rope not in self.rope_tables:
             self.rope_tables[rope] = rope.table(self.max_len, self.kernels.device)
         return self.rope_tables[rope]
 
-    def norm(self, norm: RMSNorm) -> Norm:
-        weight = self.tensors.tensor(f"{norm.module}.weight", norm.width)
-        return Norm(weight.to(self.kernels.device, torch.float32, copy=True), norm.eps)
+    def floats(self, name: str, *shape: int) -> Tensor:
+        return self.tensors.tensor(name, *shape).to(self.kernels.device, torch.float32, copy=True)
+
+    def norm(self, norm: RMSNorm, order: Sequence[int] | None = None) -> Norm:
+        weight = (
+            self.floats(norm.weight, norm.width) if norm.weight else torch.ones(norm.width, device=self.kernels.device)
+        )
+        return Norm(((weight + norm.offset) * norm.scale)[as_index(order or range(norm.width))], norm.eps)
+
+    def norm_op(self, norm: RMSNorm | None) -> RowOp | None:
+        return self.kernels.norm(self.norm(norm)) if norm else None
 
     def linear(
-        self, *parts: Projection, norm: RMSNorm | None = None, gated: bool = False, sensitive: bool = False
+        self,
+        *parts: Projection,
+        norm: RMSNorm | None = None,
+        activation: Activation | None = None,
+        sensitive: bool = False,
+        fp32_output: bool = False,
     ) -> Linear:
-        """The parts, stacked by their outputs."""
+        """The parts, stacked by their outputs. With an activation, they are a gate and an up projection."""
         return self.kernels.linear(
-            torch.cat([self.weight(part) for part in parts]),
-            torch.cat([self.bias(part) for part in parts]) if parts[0].bias else None,
+            weight := self.weight(*parts),
+            self.bias(*parts),
             norm=self.norm(norm) if norm else None,
-            gated=gated,
-            quantize=self.sensitive_quantize if sensitive else self.quantize,
+            gated=activation is not None,
+            activation=activation or SILU,
+            quantize=self.scheme(weight, sensitive),
+            fp32_output=fp32_output,
         )
 
-    def weight(self, part: Projection) -> Tensor:
-        stored = self.tensors.tensor(f"{part.module}.weight", *part.shape)
-        return stored[part.rows.start : part.rows.stop, part.columns.start : part.columns.stop]
+    def scheme(self, weight: Weight, sensitive: bool = False) -> str:
+        """Unless asked otherwise, a quantised weight keeps its values if a kernel can, or float32 holds them."""
+        scheme = self.sensitive_quantize if sensitive else self.quantize
+        if not isinstance(weight, Codes):
+            return scheme
+        own = self.kernels.scheme_that_keeps(weight)
+        if own and self.quantize in ("none", own):
+            scheme, outcome = own, "kept as they are"
+        elif self.quantize == "none" and self.kernels.dtype == torch.float32:
+            outcome = "widened to float32, with the same values"
+        else:
+            scheme = "int8" if scheme == "none" else scheme
+            outcome = f"converted to {scheme}, one at a time"
+        self.outcomes[f"{weight.kind} weights {outcome}"] += 1
+        return scheme
 
-    def bias(self, part: Projection) -> Tensor:
-        return self.tensors.tensor(f"{part.module}.bias", part.shape[0])[part.rows.start : part.rows.stop]
+    def weight(self, *parts: Projection) -> Weight:
+        return joined(
+            [self.stored(part)[as_index(part.rows), part.columns.start : part.columns.stop] for part in parts]
+        )
+
+    def stored(self, part: Projection) -> Weight:
+        return self.tensors.weight(part.weight, *part.shape, expert=part.expert, transposed=part.transposed)
+
+    def bias(self, *parts: Projection) -> Tensor | None:
+        biases = [self.tensors.tensor(p.bias, p.shape[0], expert=p.expert)[as_index(p.rows)] for p in parts if p.bias]
+        return torch.cat(biases) if biases else None

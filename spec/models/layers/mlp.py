@@ -1,13 +1,11 @@
-"""A dense SwiGLU, as a block's feed-forward part."""
+"""A dense gated unit, as a block's feed-forward part."""
 
-import math
 from dataclasses import dataclass, replace
 
+from draftwood.spec.models.layers import RowLayer
 from draftwood.spec.models.layers.loader import WeightLoader
-from draftwood.spec.models.layers.weights import Projection, RMSNorm, portion
-from draftwood.verify_kernels.interface import KVCache, Linear, Sublayer
-
-QUANTIZATION_BLOCK = 128  # ranks cut at multiples of this where the size allows it
+from draftwood.spec.models.layers.weights import Projection, RMSNorm, portion_in_blocks
+from draftwood.verify_kernels.interface import SILU, Activation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,30 +14,26 @@ class MLPConfig:
     gate: Projection
     up: Projection
     down: Projection
+    activation: Activation = SILU
+    post_norm: RMSNorm | None = None
 
     @property
     def intermediate_size(self) -> int:
         return len(self.up.rows)
 
-    @property
-    def weight_count(self) -> int:
+    def weights_read(self, rows: float) -> float:
         return sum(part.weight_count for part in (self.gate, self.up, self.down))
 
+    def narrowed(self, own: range) -> "MLPConfig":
+        gate, up = self.gate.with_outputs(own), self.up.with_outputs(own)
+        return replace(self, gate=gate, up=up, down=self.down.with_inputs(own))
+
     def shard(self, rank: int, ranks: int) -> "MLPConfig":
-        block = math.gcd(self.intermediate_size, QUANTIZATION_BLOCK)
-        block = block if self.intermediate_size >= block * ranks else 1
-        own = portion(self.intermediate_size // block, rank, ranks)
-        gate, up = self.gate.with_outputs(own, block), self.up.with_outputs(own, block)
-        return replace(self, gate=gate, up=up, down=self.down.with_inputs(own, block))
+        return self.narrowed(portion_in_blocks(self.intermediate_size, rank, ranks))
 
-    def load(self, loader: WeightLoader) -> "MLPLayer":
-        return MLPLayer(loader.linear(self.gate, self.up, norm=self.norm, gated=True), loader.linear(self.down))
-
-
-@dataclass
-class MLPLayer:
-    gate_up: Linear
-    down: Linear
-
-    def bind(self, cache: KVCache, index: int) -> Sublayer:
-        return Sublayer(self.gate_up, None, self.down)
+    def load(self, loader: WeightLoader) -> RowLayer:
+        return RowLayer(
+            loader.linear(self.gate, self.up, norm=self.norm, activation=self.activation),
+            loader.linear(self.down, fp32_output=bool(self.post_norm)),
+            loader.norm_op(self.post_norm),
+        )

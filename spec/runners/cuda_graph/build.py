@@ -16,7 +16,7 @@ from draftwood.spec.runners.cuda_graph.runner import GraphRunner
 from draftwood.spec.runners.cuda_graph.tree_builder import tree_builder_for
 from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.spec.scheduling.scheduler import DEFAULT_STEP_ROWS
-from draftwood.spec.speculation.costs import StepCosts
+from draftwood.spec.speculation.costs import StepCosts, varied_tokens, work_curve
 from draftwood.spec.speculation.drafter import Observer
 from draftwood.spec.speculation.drafter_set import DrafterSet
 from draftwood.verify_kernels.batch import Rows
@@ -40,7 +40,7 @@ def graph_runner(config: EngineConfig, model: Model, drafters: Sequence[Observer
         logging.getLogger("draftwood.progress").info("compiling kernels and capturing CUDA graphs")
         capture_all(graphed, aux_layers, max_len)
     knots = [1, 16, *(size for size in (*GRAPHED_ROWS, 1024) if size not in (1, 16) and size <= rows)]
-    costs = StepCosts.measure(run, max(max_len, 16), knots)
+    costs = StepCosts.measure(run, max(max_len, 16), knots, work_curve(model.architecture))
     return GraphRunner(graphed, BucketController(drafter_set, costs, config.tree_rows, config.tree_width))
 
 
@@ -50,7 +50,7 @@ def captures(device: torch.device) -> bool:
 
 def chain(graphed: GraphedModel, keys: int, rows: int, max_len: int) -> Rows:
     """Rows to rehearse with. The pool is still blank, so any page will do."""
-    trunks, pool = [min(keys + row, max_len) for row in range(rows)], graphed.cache.data.shape[1]
+    trunks, pool = [min(keys + row, max_len) for row in range(rows)], graphed.caches[0].data.shape[1]
     return Rows([page % pool for page in range(pages_for(trunks[-1] + 2))], trunks, [1] * rows)
 
 
@@ -59,6 +59,7 @@ def dummy_inputs(graphed: GraphedModel, sequences: list[Rows], batch_size: int) 
     rows = sum(len(sequence.trunks) for sequence in sequences)
     shape = Shape(batch_size, row_bucket(rows), min(row_bucket(rows), GRAPHED_ROWS[-1]))
     graphed.inputs.fill_rows(sequences, range(min(rows, shape.draws)), shape)
+    graphed.inputs.host.tokens[:rows] = varied_tokens(rows, graphed.model.architecture.vocab_size)
     graphed.inputs.send()
     return shape
 

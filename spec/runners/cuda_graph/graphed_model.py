@@ -1,6 +1,7 @@
 """The device's side of a step. Everything here only queues work, and never waits for it."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -20,8 +21,8 @@ from draftwood.verify_kernels.triton.tree import Walked, walk
 
 class GraphedModel:
     def __init__(self, model: Model, inputs: InputBuffers, tree_builder: DeviceTreeBuilder | None) -> None:
-        assert isinstance(model.kernels, TritonKernels) and isinstance(model.cache, TritonCache)
-        self.model, self.gpu, self.cache = model, model.kernels.gpu, model.cache
+        assert isinstance(model.kernels, TritonKernels)
+        self.model, self.gpu, self.caches = model, model.kernels.gpu, cast(list[TritonCache], model.caches)
         self.inputs, self.tree_builder, device = inputs, tree_builder, model.kernels.device
         self.graphs = Graphs(device)
         self.hidden = torch.zeros(inputs.spare_row + 1, model.architecture.hidden_size, device=device)
@@ -62,7 +63,10 @@ class GraphedModel:
         tokens = draw_rows(self.gpu, logits, on.draws, on.owners[rows], on.positions[rows] + 1)
         on.drawn.index_copy_(0, rows, tokens)
         walk(self.gpu, on.tokens, on.drawn, on.roots, batch, Walked(on.kept, on.ends, sources, targets))
-        self.cache.move_paths(sources, targets)
+        for cache in self.caches:
+            cache.move_paths(sources, targets)
+        if self.model.recurrences:
+            self.model.commit_states(batch, on.branches[on.ends[:batch_size]])
         return tokens
 
     def _pick(self, batch_size: int, rows: int) -> None:

@@ -46,6 +46,7 @@ class InputBuffers(PackedBuffer):
             "draw_rows": row,  # the rows that need logits, padded with the spare row
             "row_starts": (batch_size + 1,),
             "draws": (batch_size, DRAW_WORDS.value),
+            "state_slots": sequence,
             "roots": sequence,  # the position of the tree's root, or -1
             "ends": sequence,  # the row where the walk stopped
             "capacity": sequence,  # the keys that the tree's pages can hold
@@ -70,7 +71,8 @@ class InputBuffers(PackedBuffer):
     def batch(self, batch_size: int, rows: int) -> Batch:
         on = self.device
         columns = on.trunks[:rows], on.branches[:rows], on.positions[:rows], on.slots[:rows]
-        return Batch(*columns, on.row_starts[: batch_size + 1], self.pages[:batch_size], rows, self.most_keys)
+        tables = on.row_starts[: batch_size + 1], self.pages[:batch_size]
+        return Batch(*columns, *tables, rows, self.most_keys, state_slots=on.state_slots[:batch_size])
 
     def fill_rows(self, sequences: Sequence[Rows], draw_rows: Sequence[int], shape: Shape) -> None:
         """Everything that a forward pass needs but the tokens. No sequence has a tree yet."""
@@ -83,14 +85,14 @@ class InputBuffers(PackedBuffer):
         host.owners[:rows] = np.repeat(np.arange(count), np.diff(starts))
         host.row_starts[:count], host.row_starts[count:] = starts[:count], rows
         host.draw_rows[: len(draw_rows)], host.draw_rows[len(draw_rows) : shape.draws] = draw_rows, self.spare_row
-        host.roots[:] = -1
+        host.roots[:], host.state_slots[:count] = -1, [sequence.state_slot for sequence in sequences]
         for column in (host.capacity, host.room, host.drafted_depth, host.drafted_index, host.node_path_probs):
             column[: shape.batch_size] = 0
         self.pages[:count, : exact.pages.shape[1]].copy_(upload(exact.pages, self.pages.device))
 
     def fill(self, chunks: list[Chunk], trees: list[Tree], draw_rows: Sequence[int], shape: Shape) -> None:
         host, spans = self.host, [*chunks, *(Chunk(tree.sequence, 1) for tree in trees)]
-        self.fill_rows([Rows.chain(s.pages, s.computed, count) for s, count in spans], draw_rows, shape)
+        self.fill_rows([Rows.chain(s.pages, s.computed, count, s.state_slot) for s, count in spans], draw_rows, shape)
         host.draws[: len(spans)] = encode([sequence.sampler.metadata for sequence, _ in spans])
         tokens = [token for s, count in spans for token in s.tokens[s.computed : s.computed + count]]
         host.tokens[: len(tokens)] = tokens

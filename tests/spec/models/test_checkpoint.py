@@ -26,17 +26,19 @@ def test_the_generation_config_gives_eos_tokens_and_sampling_defaults(tmp_path):
     assert answer(engine, request).tokens == tokens[: tokens.index(tokens[2]) + 1]
 
 
-LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
-
-
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "AWQ"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "awq .* version"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "gptq .* bits"),
         ({"model_type": "gemma2"}, "gemma2"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"rope_parameters": LONGROPE}, "longrope"),
+        (
+            {"rope_parameters": {"rope_type": "default", "rope_theta": 9.0, "partial_rotary_factor": 0.5}},
+            "partial_rotary",
+        ),
         ({"intermediate_size": 100}, "gate_proj"),
         ({"num_hidden_layers": 5}, "model.layers.4"),
         ({"hidden_size": "wide"}, "config.json"),

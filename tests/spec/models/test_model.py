@@ -4,37 +4,13 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from draftwood.spec.models.checkpoint import Checkpoint
+from tests.families import FAMILIES, rope, tiny_family
 from tests.models import SMALL, our_logits, their_logits, tiny_model
-
-
-def rope(kind, **settings):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
-
-
-ORIGINAL = {"factor": 8.0, "original_max_position_embeddings": 64}
-FAMILIES = {
-    "llama": ("llama", {}),
-    "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
-    "llama3 rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
-    "linear rope": ("llama", rope("linear", factor=3.0)),
-    "dynamic rope": ("llama", rope("dynamic", factor=3.0)),
-    "mistral": ("mistral", {"sliding_window": 37, "head_dim": 32}),
-    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 2}),
-    "qwen2 unused window": ("qwen2", {"sliding_window": 20, "max_window_layers": 2}),
-    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "pad_token_id": 0}),
-    "smollm3 windows": (
-        "smollm3",
-        {"no_rope_layers": [0, 1, 1, 0], "use_sliding_window": True, "sliding_window": 20, "pad_token_id": 0},
-    ),
-    "qwen3 biases": ("qwen3", {"attention_bias": True}),
-    "qwen3 yarn": ("qwen3", {"head_dim": 48, "tie_word_embeddings": True} | rope("yarn", **ORIGINAL)),
-}
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_match_transformers(tmp_path, name):
-    family, config = FAMILIES[name]
-    folder, tokens = tiny_model(tmp_path, family, **config), torch.randint(259, (500,))
+    folder, tokens = tiny_family(tmp_path, name), torch.randint(259, (500,))
     expected = their_logits(folder, tokens)
     for backend in ("cpu", "reference"):
         assert_close(our_logits(folder, tokens, backend), expected, atol=1e-3, rtol=1e-3)

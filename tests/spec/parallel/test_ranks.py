@@ -81,8 +81,8 @@ def test_each_weight_of_a_layer_is_on_exactly_one_rank(family, tmp_path):
 
     def weights(rank, ranks):
         model = ShardModel(Shard.of(whole, rank, ranks), ReferenceKernels(), 16, "none")
-        assert len(model.embedding) == len(model.lm_head.weight) == (1 if rank else 259)
-        linears = [linear for at, mlp in model.layers for linear in (at.qkv, at.out, mlp.gate_up, mlp.down)]
+        assert len(model.embedding) == len(model.output_layer.weight) == (1 if rank else 259)
+        linears = [linear for at, mlp in model.layers for linear in (at.qkv, at.out, mlp.project, mlp.out)]
         return torch.cat([linear.weight.flatten() for linear in linears])
 
     shares = [weights(rank, 3) for rank in range(3)]

@@ -15,14 +15,16 @@ struct Attention {
     int layer, heads;
     const float* rope;  // null for no rotation
     int window, late_window, first_key;
-    Norm q_norm, k_norm;
+    Norm q_norm, k_norm, v_norm{};
+    const float *sinks = nullptr, *query_scales = nullptr;
+    bool output_gate = false, shares_kv = false;
 
     int width() const { return heads * cache.head_dim; }
 
     // Without `out`, `x` holds only keys and values, and they are only stored.
     void run(const float* x, const Batch& batch, float* out) const {
-        int dim = cache.head_dim, query_width = out ? heads * dim : 0, kv_heads = cache.kv_heads;
-        Strided<const float> input{x, query_width + 2 * kv_heads * dim};
+        int dim = cache.head_dim, query_width = out ? heads * dim : 0, kv_heads = shares_kv ? 0 : cache.kv_heads;
+        Strided<const float> input{x, query_width * (1 + output_gate) + 2 * kv_heads * dim};
         std::vector<Share> shares = out ? even_out(split(batch)) : std::vector<Share>{};
         int runs = ceil_div(batch.rows(), PAGE_TOKENS);
         with_type(cache.format, [&]<class T>(T*) {
@@ -89,10 +91,10 @@ struct Attention {
 
     template <class T>
     void store_row(const float* kv, const Batch& batch, int row, int head) const {
-        alignas(64) float key[MAX_HEAD_DIM];
+        alignas(64) float key[MAX_HEAD_DIM], value[MAX_HEAD_DIM];
         encode<T>(kv + head * cache.head_dim, k_norm, batch.positions[row], 1, key);
-        cache.at<T>(layer, batch.slots[row] / PAGE_TOKENS, head)
-            .write(batch.slots[row] % PAGE_TOKENS, key, kv + (cache.kv_heads + head) * cache.head_dim);
+        v_norm.apply(kv + (cache.kv_heads + head) * cache.head_dim, value, cache.head_dim);
+        cache.at<T>(layer, batch.slots[row] / PAGE_TOKENS, head).write(batch.slots[row] % PAGE_TOKENS, key, value);
     }
 
     int first_seen(const Batch& batch, int row) const {
@@ -135,7 +137,8 @@ struct Attention {
 
         for (int q = 0; q < count; q++) {
             int row = share.first + q / group, head = kv_head * group + q % group;
-            encode<T>(input[row] + head * dim, q_norm, batch.positions[row], LOG2_E / std::sqrt(float(dim)), wide[0]);
+            float scale = LOG2_E / std::sqrt(float(dim)) * (query_scales ? query_scales[batch.positions[row]] : 1);
+            encode<T>(input[row] + head * dim, q_norm, batch.positions[row], scale, wide[0]);
             for (int s = 0; s < strips; s++) std::memcpy(queries[s][q], wide[s], sizeof(Strip));
         }
         for (int key = base; key < end; key += PANEL) {
@@ -177,9 +180,14 @@ struct Attention {
             }
         }
         for (int q = 0; q < count; q++) {
-            float* to = out[share.first + q / group] + (kv_head * group + q % group) * dim;
-            float inverse = 1 / sum_lanes(softmaxes[q].totals);
-            for (int d = 0; d < dim; d += LANES) store(to + d, load(sums[d / PANEL][q] + d % PANEL) * inverse);
+            int row = share.first + q / group, head = kv_head * group + q % group;
+            float sink = sinks ? std::exp2(sinks[head] * LOG2_E - softmaxes[q].tops[0]) : 0;
+            float inverse = 1 / (sum_lanes(softmaxes[q].totals) + sink);
+            for (int d = 0; d < dim; d += LANES) {
+                Floats y = load(sums[d / PANEL][q] + d % PANEL) * inverse;
+                if (output_gate) y = times_sigmoid(y, load(input[row + 1] - width() + head * dim + d));
+                store(out[row] + head * dim + d, y);
+            }
         }
     }
 };

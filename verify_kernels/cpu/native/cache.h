@@ -8,7 +8,7 @@
 namespace ISA {
 
 constexpr int PAGE_TOKENS = 16;
-constexpr int MAX_HEAD_DIM = 256;
+constexpr int MAX_HEAD_DIM = 512;
 
 // One head's share of one page: keys [head_dim][PAGE_TOKENS], values [PAGE_TOKENS][head_dim], and for int8 a scale
 // for each key and each value.

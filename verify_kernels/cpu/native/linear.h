@@ -14,6 +14,7 @@ class Linear {
     int outputs, inputs;
     bool gated;  // then a panel is half gates, and half the up projections that they multiply
     Norm norm;
+    Activation activation;
     int blocks = ceil_div(inputs, BLOCK), panel_outputs = gated ? PANEL / 2 : PANEL;
     int panels = ceil_div(outputs, panel_outputs);
     int64_t stream_pieces = int64_t(panels) * blocks | 1;  // odd, so that the streams fall in different cache sets
@@ -22,8 +23,8 @@ class Linear {
   public:
     void* memory = nullptr;  // `bytes()` of zeros, which the caller owns
 
-    Linear(Format format, int outputs, int inputs, bool gated, Norm norm)
-        : format(format), outputs(outputs), inputs(inputs), gated(gated), norm(norm) {}
+    Linear(Format format, int outputs, int inputs, bool gated, Norm norm, Activation activation = {})
+        : format(format), outputs(outputs), inputs(inputs), gated(gated), norm(norm), activation(activation) {}
 
     int width() const { return outputs; }
 
@@ -137,7 +138,7 @@ class Linear {
         for (int row = 0; row < rows; row++)
             for (int column = 0; column < panel_outputs; column += LANES) {
                 auto result = [&](int c) { return fma(load(sums[row] + c), load(scale + c), load(bias + c)); };
-                Floats y = gated ? silu(result(column)) * result(column + panel_outputs) : result(column);
+                Floats y = gated ? activation(result(column), result(column + panel_outputs)) : result(column);
                 int output = panel * panel_outputs + column;
                 float* to = out + int64_t(row) * outputs + output;
                 if (row + AHEAD_ROWS < rows) __builtin_prefetch(to + int64_t(AHEAD_ROWS) * outputs, 1);

@@ -19,6 +19,13 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 float* floats(Address at) { return reinterpret_cast<float*>(at); }
 
+template <class Op>
+auto row_op(nb::module_& m, const char* name) {
+    return nb::class_<Op>(m, name).def("run", [](const Op& self, Address x, int rows, Address out, bool add) {
+        self.run(floats(x), rows, floats(out), add);
+    }, WithoutGil());
+}
+
 auto rank(Address logits, int rows, int size, int count) {
     std::vector<std::vector<int>> tokens(rows);
     std::vector<std::vector<float>> values(rows);
@@ -50,20 +57,21 @@ MODULE(ISA, m) {
         .value("int4", Format::int4);
 
     nb::class_<Norm>(m, "Norm")
-        .def("__init__", [](Norm* self, Address weight, float eps) { *self = {floats(weight), eps}; })
-        .def("apply", [](const Norm& self, Address x, int64_t rows, int width, Address out) {
-            for (int64_t row = 0; row < rows; row++) self.apply(floats(x) + row * width, floats(out) + row * width, width);
-        });
+        .def("__init__", [](Norm* self, Address weight, float eps) { *self = {floats(weight), eps}; });
 
-    nb::class_<Linear>(m, "Linear")
-        .def(nb::init<Format, int, int, bool, Norm>())
+    nb::class_<Activation>(m, "Activation").def(nb::init<float, float, float, float>());
+
+    row_op<NormOp>(m, "NormOp").def(nb::init<Norm, int>());
+
+    row_op<Experts>(m, "Experts")
+        .def(nb::init<const Linear*, std::vector<const Linear*>, std::vector<const Linear*>, int, int, bool>());
+
+    row_op<Linear>(m, "Linear")
+        .def(nb::init<Format, int, int, bool, Norm, Activation>())
         .def("bytes", &Linear::bytes)
         .def("use_memory", [](Linear& self, Address memory) { self.memory = reinterpret_cast<void*>(memory); })
         .def("set_rows", [](Linear& self, const std::vector<int64_t>& rows, Address weights, Address bias) {
             self.set_rows(rows.data(), rows.size(), floats(weights), floats(bias));
-        }, WithoutGil())
-        .def("run", [](const Linear& self, Address x, int rows, Address out, bool add) {
-            self.run(floats(x), rows, floats(out), add);
         }, WithoutGil());
 
     nb::class_<Cache>(m, "Cache")
@@ -77,12 +85,25 @@ MODULE(ISA, m) {
 
     nb::class_<Attention>(m, "Attention")
         .def("__init__", [](Attention* self, Cache cache, int layer, int heads, Address rope, int window, int late_window,
-                            int first_key, Norm q_norm, Norm k_norm) {
-            *self = {cache, layer, heads, floats(rope), window, late_window, first_key, q_norm, k_norm};
+                            int first_key, Norm q_norm, Norm k_norm, Norm v_norm, Address sinks, Address query_scales,
+                            bool output_gate, bool shares_kv) {
+            *self = {cache, layer, heads, floats(rope), window, late_window, first_key, q_norm, k_norm, v_norm,
+                     floats(sinks), floats(query_scales), output_gate, shares_kv};
         })
         .def("run", [](const Attention& self, Address x, const Batch& batch, Address out) {
             self.run(floats(x), batch, floats(out));
         }, WithoutGil());
+
+    nb::class_<GatedDelta>(m, "GatedDelta")
+        .def("__init__", [](GatedDelta* self, int key_heads, int heads, int key_dim, int value_dim, int conv_width, Address conv,
+                            Address decay_rates, Address dt_bias, Norm norm, Address states, Address drafted, int drafted_rows) {
+            *self = {key_heads, heads, key_dim, value_dim, conv_width, floats(conv), floats(decay_rates), floats(dt_bias),
+                     norm, floats(states), floats(drafted), drafted_rows};
+        })
+        .def("run", [](const GatedDelta& self, Address x, const Batch& batch, Address out) {
+            self.run(floats(x), batch, floats(out));
+        }, WithoutGil())
+        .def("commit", &GatedDelta::commit, WithoutGil());
 
     nb::class_<Stack>(m, "Stack")
         .def(nb::init<std::vector<std::vector<Stack::Chain>>>())

@@ -34,6 +34,24 @@ struct Norm {
     }
 };
 
+// A norm as an operation of its own.
+struct NormOp {
+    Norm norm;
+    int size;
+
+    int width() const { return size; }
+
+    void run(const float* x, int rows, float* out, bool add) const {
+        for (int row = 0; row < rows; row++, x += size, out += size) {
+            float factor = norm.factor(x, size);
+            for (int i = 0; i < size; i += LANES) {
+                Floats y = norm.at(x, i, size, factor);
+                store_some(out + i, add ? y + load_some(out + i, size - i) : y, size - i);
+            }
+        }
+    }
+};
+
 template <int Distance = 1>
 INLINE Floats hadamard_lanes(Floats v) {
     if constexpr (Distance == LANES) return v;
@@ -125,9 +143,21 @@ struct ByteBlock {
     }
 };
 
-INLINE Floats silu(Floats x) {
-    Floats small = exp2(abs(x) * -LOG2_E);
-    return x * (x < 0 ? small : splat(1.0f)) / (1 + small);
+// x * sigmoid(z)
+INLINE Floats times_sigmoid(Floats x, Floats z) {
+    Floats small = exp2(abs(z) * -LOG2_E);
+    return x * (z < 0 ? small : splat(1.0f)) / (1 + small);
 }
+
+// See Activation in interface.py.
+struct Activation {
+    float slope = 1, cubic = 0, limit = INF, up_offset = 0;
+
+    INLINE Floats operator()(Floats gate, Floats up) const {
+        gate = gate > limit ? splat(limit) : gate;
+        up = up > limit ? splat(limit) : up < -limit ? splat(-limit) : up;
+        return times_sigmoid(gate, gate * (slope + cubic * gate * gate)) * (up + up_offset);
+    }
+};
 
 }  // namespace ISA

@@ -4,7 +4,8 @@
 #include <variant>
 
 #include "attention.h"
-#include "linear.h"
+#include "experts.h"
+#include "gated_delta.h"
 
 namespace ISA {
 
@@ -12,7 +13,7 @@ namespace ISA {
 // the result before it, and the last adds its own to the stream.
 class Stack {
   public:
-    using Op = std::variant<const Linear*, const Attention*>;
+    using Op = std::variant<const Linear*, const Attention*, const NormOp*, const Experts*, const GatedDelta*>;
     using Chain = std::vector<Op>;
     using AuxStates = std::vector<std::tuple<size_t, uintptr_t>>;  // a block, and where the residual before it is copied
 
@@ -26,6 +27,7 @@ class Stack {
         for (auto step = steps.rbegin(); step != steps.rend(); step++) {
             step->next = next;
             if (auto linear = std::get_if<const Linear*>(&step->op)) next = *linear;
+            if (auto experts = std::get_if<const Experts*>(&step->op)) next = (*experts)->router;
             int width = std::visit([](auto* op) { return op->width(); }, step->op);
             if (step->adds) residual_width = width;
             else widest = std::max(widest, width);
@@ -40,10 +42,13 @@ class Stack {
         for (size_t i = 0; i < steps.size(); i++) {
             for (auto [block, copy] : aux_states)
                 if (block_starts.at(block) == i) std::copy_n(residual, rows * residual_width, reinterpret_cast<float*>(copy));
-            auto [op, adds, next] = steps[i];
-            float* out = adds ? residual : buffers[x == buffers[0]];
-            if (auto linear = std::get_if<const Linear*>(&op)) (*linear)->run(x, rows, out, adds, next);
-            else std::get<const Attention*>(op)->run(x, batch, out);
+            const Step& step = steps[i];
+            float* out = step.adds ? residual : buffers[x == buffers[0]];
+            std::visit([&]<class T>(const T* op) {
+                if constexpr (std::is_same_v<T, Attention> || std::is_same_v<T, GatedDelta>) op->run(x, batch, out);
+                else if constexpr (std::is_same_v<T, NormOp>) op->run(x, rows, out, step.adds);
+                else op->run(x, rows, out, step.adds, step.next);
+            }, step.op);
             x = out;
         }
     }

@@ -1,0 +1,88 @@
+"""A mixture of experts, as a block's feed-forward part."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from draftwood.spec.models.layers import RowLayer
+from draftwood.spec.models.layers.loader import WeightLoader
+from draftwood.spec.models.layers.mlp import MLPConfig
+from draftwood.spec.models.layers.weights import Projection, RMSNorm, portion_in_blocks
+from draftwood.verify_kernels.interface import SILU, Activation, ExpertsSpec, ExpertWeights, Linear, RowOp
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsConfig:
+    norm: RMSNorm
+    router: Projection
+    top_k: int
+    renormalize: bool
+    module: str  # holds a module for each expert, or all experts in the tensors `gate_up_proj` and `down_proj`
+    expert_size: int
+    activation: Activation = SILU
+    interleaved: bool = False  # each gate beside its up projection, stored as [inputs, outputs], and with biases
+    shared: MLPConfig | None = None  # an expert for every row, whose size is a multiple of the others'
+    shared_gate: Projection | None = None
+    place: tuple[int, int] = (0, 1)  # the tensor rank, and their number
+
+    def __post_init__(self) -> None:
+        if not 0 < self.top_k <= self.routed:
+            raise ValueError(f"a token cannot use {self.top_k} of {self.routed} experts")
+        if self.shared and self.shared.intermediate_size % self.expert_size:
+            raise ValueError("shared_expert_intermediate_size must be a multiple of moe_intermediate_size")
+
+    @property
+    def routed(self) -> int:
+        return len(self.router.rows)
+
+    @property
+    def shared_parts(self) -> int:
+        """The shared expert runs as this many of the usual size."""
+        return self.shared.intermediate_size // self.expert_size if self.shared else 0
+
+    @property
+    def intermediate_size(self) -> int:
+        """Of a dense layer that would do as much for a row."""
+        return (self.top_k + self.shared_parts) * self.expert_size
+
+    def weights_read(self, rows: float) -> float:
+        """By a pass over that many rows, if they choose their experts independently."""
+        awake = self.routed * (1 - (1 - self.top_k / self.routed) ** rows) + self.shared_parts
+        return awake * 3 * self.norm.width * len(portion_in_blocks(self.expert_size, *self.place))
+
+    def shard(self, rank: int, ranks: int) -> "ExpertsConfig":
+        """A slice of every expert."""
+        return replace(self, place=(rank, ranks))
+
+    def load(self, loader: WeightLoader) -> RowLayer:
+        parts = [self.router, *filter(None, [self.shared_gate])]
+        router = loader.kernels.linear(loader.weight(*parts), loader.bias(*parts), fp32_output=True)
+        return RowLayer(loader.kernels.norm(loader.norm(self.norm)), self.mixture(loader, router, self.weights(loader)))
+
+    def mixture(self, loader: WeightLoader, router: Linear, weights: Iterator[ExpertWeights]) -> RowOp:
+        spec = ExpertsSpec(self.routed, self.top_k, self.renormalize, self.shared_parts, self.activation)
+        first = next(weights)
+        return loader.kernels.experts(spec, router, chain([first], weights), loader.scheme(first.gate_up))
+
+    def weights(self, loader: WeightLoader) -> Iterator[ExpertWeights]:
+        size, stacked = self.expert_size, self.interleaved or loader.tensors.has(f"{self.module}.gate_up_proj")
+        experts = [self.stacked(index) if stacked else self.separate(index) for index in range(self.routed)]
+        if self.shared:
+            experts += [self.shared.narrowed(range(i * size, (i + 1) * size)) for i in range(self.shared_parts)]
+        for gate, up, down in ((own.gate, own.up, own.down) for own in (e.shard(*self.place) for e in experts)):
+            yield ExpertWeights(loader.weight(gate, up), loader.weight(down), loader.bias(gate, up), loader.bias(down))
+
+    def separate(self, index: int) -> MLPConfig:
+        module, size, hidden = f"{self.module}.{index}", self.expert_size, self.norm.width
+        gate, up = (Projection.whole(f"{module}.{name}", size, hidden) for name in ("gate_proj", "up_proj"))
+        return MLPConfig(norm=self.norm, gate=gate, up=up, down=Projection.whole(f"{module}.down_proj", hidden, size))
+
+    def stacked(self, index: int) -> MLPConfig:
+        def layer(name: str, outputs: int, inputs: int) -> Projection:
+            weight, bias = f"{self.module}.{name}", f"{self.module}.{name}_bias" if self.interleaved else None
+            return Projection(weight, bias, (outputs, inputs), range(outputs), range(inputs), index, self.interleaved)
+
+        size, hidden = self.expert_size, self.norm.width
+        both = layer("gate_up_proj", 2 * size, hidden)
+        gate, up = [replace(both, rows=both.rows[i::2]) for i in (0, 1)] if self.interleaved else both.split(size, size)
+        return MLPConfig(norm=self.norm, gate=gate, up=up, down=layer("down_proj", hidden, size))

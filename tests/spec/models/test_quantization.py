@@ -1,0 +1,197 @@
+"""Checkpoints that each format's own library has quantised. `make test-formats` adds AWQ's and GPTQ's."""
+
+import importlib
+import logging
+import os
+import sys
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+import pytest
+import torch
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, FineGrainedFP8Config
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from draftwood.spec.errors import UserError
+from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.verify_kernels.backends import load_kernels
+from tests.families import tiny_family
+from tests.models import edit, our_logits, tiny_model
+
+SHAPE = {
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "head_dim": 64,
+    "num_hidden_layers": 1,
+    "initializer_range": 0.05,
+}
+TOKENS = torch.arange(3, 259, 13)
+DOWN = "model.layers.0.mlp.down_proj.weight"
+
+
+def rewrite(folder, quantize, settings):
+    """Returns the logits of the model with the weights that `quantize` says its tensors stand for."""
+    model, tensors = (
+        AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False),
+        load_file(folder / "model.safetensors"),
+    )
+    for name, module in model.model.named_modules(prefix="model"):
+        if isinstance(module, torch.nn.Linear):
+            stored, module.weight.data = quantize(module)
+            del tensors[f"{name}.weight"]
+            tensors |= {f"{name}.{part}": tensor.contiguous() for part, tensor in stored.items()}
+    logits = model(TOKENS[None]).logits[0]
+    save_file(tensors, folder / "new.safetensors")
+    (folder / "new.safetensors").replace(folder / "model.safetensors")
+    edit(folder / "config.json", quantization_config=settings)
+    return logits
+
+
+def compress(folder, preset):
+    scheme = preset_name_to_scheme(preset, ["Linear"])
+    scheme.input_activations, args = None, scheme.weights
+    model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    apply_quantization_config(model, QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"]))
+    for module in (module for module in model.modules() if hasattr(module, "weight_scale")):
+        rows, columns = module.weight_scale.shape if module.weight_scale.ndim == 2 else (1, 1)
+        blocks = module.weight.view(rows, -1, columns, module.in_features // columns)
+        low, high, overall = blocks.amin((1, 3)), blocks.amax((1, 3)), None
+        if hasattr(module, "weight_global_scale"):
+            module.weight_global_scale.data = overall = generate_gparam(low.min(), high.max())
+        scale, zero = (part.view(module.weight_scale.shape) for part in calculate_qparams(low, high, args, overall))
+        module.weight_scale.data = scale
+        if hasattr(module, "weight_zero_point"):
+            module.weight_zero_point.data = zero
+        module.weight.data = fake_quantize(module.weight, scale, zero, args, global_scale=overall)
+        module.quantization_enabled = False
+    logits = model(TOKENS[None]).logits[0]
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    return logits
+
+
+def check(folder, expected, kept_as):
+    """`kept_as` is the Triton scheme that should run on the stored values."""
+    assert_close(our_logits(folder, TOKENS), expected, atol=2e-3, rtol=1e-3)
+    assert (our_logits(folder, TOKENS, dtype=torch.bfloat16) - expected).norm() < 0.05 * expected.norm()
+    codes, kernels = Checkpoint.open(folder).weight(DOWN), load_kernels("triton", "auto", torch.float32, 1)
+    for part in (codes, codes[3:40, 128:], codes[[5, 2, 9], 32:]):
+        if scheme := kernels.scheme_that_keeps(part):
+            x = torch.randn(2, part.shape[1])
+            got = kernels.linear(part, quantize=scheme)(x.to(kernels.device)).cpu()
+            assert_close(got, x @ part.widened().T, atol=5e-3, rtol=0)
+    assert torch.equal(codes[[5, 2, 9], 32:].widened(), codes.widened()[[5, 2, 9], 32:])
+    assert kernels.scheme_that_keeps(codes) == kept_as
+
+
+PRESETS = {"W8A8": "int8", "W8A16": None, "W4A16": "int4", "W4A16_ASYM": "int4", "FP8": "fp8", "FP8_DYNAMIC": "fp8"}
+PRESETS |= dict.fromkeys(["FP8_BLOCK", "NVFP4A16", "MXFP4A16"])
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_compressed_tensors(tmp_path, preset):
+    tiny_model(tmp_path, **SHAPE)
+    check(tmp_path, compress(tmp_path, preset), PRESETS[preset])
+
+
+def test_transformers_fp8_and_what_the_log_says(tmp_path, caplog):
+    quantizer = SimpleNamespace(quantization_config=FineGrainedFP8Config())
+
+    def quantize(module):
+        codes, scales = Fp8Quantize(quantizer).convert({"m.weight": module.weight}).values()
+        stored = {"weight": codes, "weight_scale_inv": scales}
+        return stored, Fp8Dequantize(quantizer).convert(dict(stored))["weight"]
+
+    tiny_model(tmp_path, **SHAPE)
+    with caplog.at_level(logging.INFO):
+        check(tmp_path, rewrite(tmp_path, quantize, quantizer.quantization_config.to_dict()), None)
+    assert "fp8 weights widened to float32" in caplog.text
+    assert "fp8 weights converted to int8" in caplog.text
+
+
+def test_gpt_oss_in_mxfp4(tmp_path):
+    folder = Path(tiny_family(tmp_path, "gpt-oss", intermediate_size=96, num_hidden_layers=2))
+    model, tensors = (
+        AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False),
+        load_file(folder / "model.safetensors"),
+    )
+    for name, weight in model.named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            experts, inputs, outputs = tensors.pop(name).shape
+            blocks = tensors[f"{name}_blocks"] = torch.randint(
+                256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8
+            )
+            scales = tensors[f"{name}_scales"] = torch.randint(121, 125, blocks.shape[:3], dtype=torch.uint8)
+            weight.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    expected = model(TOKENS[None]).logits[0]
+    save_file(tensors, folder / "new.safetensors")
+    (folder / "new.safetensors").replace(folder / "model.safetensors")
+    edit(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert_close(our_logits(folder, TOKENS), expected, atol=2e-3, rtol=1e-3)
+
+
+def test_scales_that_do_not_fit_are_named(tmp_path):
+    tiny_model(tmp_path, **SHAPE)
+    rewrite(tmp_path, lambda m: ({"weight": m.weight.to(torch.int8), "weight_scale": torch.ones(7, 5)}, m.weight), {})
+    with pytest.raises(UserError, match=r"q_proj\.weight .* do not fit"):
+        our_logits(tmp_path, TOKENS)
+
+
+@pytest.fixture
+def packer(monkeypatch):
+    """Imports one module of a package, without the packages above it, which need older libraries than ours."""
+    if not (root := os.environ.get("FORMAT_PACKAGES")):
+        pytest.skip("run by `make test-formats`")
+
+    def load(*parts):
+        for depth in range(1, len(parts)):
+            package = ModuleType(".".join(parts[:depth]))
+            package.__path__ = [str(Path(root, *parts[:depth]))]
+            monkeypatch.setitem(sys.modules, package.__name__, package)
+        return importlib.import_module(".".join(parts))
+
+    return load
+
+
+def random_grid(module, bits, groups):
+    """Scales and zeros of [outputs, groups], and a weight that lies on them."""
+    shape = module.out_features, int(groups.max()) + 1
+    scales, zeros = ((torch.rand(shape) + 1) / 2 ** (bits + 3)).half().float(), torch.randint(1, 2**bits, shape).float()
+    module.weight.data = (torch.randint(2**bits, module.weight.shape) - zeros[:, groups]) * scales[:, groups]
+    return scales, zeros
+
+
+def test_awq(tmp_path, packer):
+    def quantize(module):
+        scales, zeros = random_grid(module, 4, torch.arange(module.in_features) // 128)
+        layer = packer("awq", "modules", "linear", "gemm").WQLinear_GEMM.from_linear(
+            module, 4, 128, False, scales.T, zeros.T
+        )
+        return layer.state_dict(), module.weight
+
+    tiny_model(tmp_path, **SHAPE)
+    check(tmp_path, rewrite(tmp_path, quantize, {"quant_method": "awq", "bits": 4, "version": "GEMM"}), "int4")
+
+
+@pytest.mark.parametrize(
+    ("bits", "shuffled", "kept_as"), [(4, False, "int4"), (4, True, None), (8, False, None), (2, False, None)]
+)
+def test_gptq(tmp_path, packer, bits, shuffled, kept_as):
+    def quantize(module):
+        groups = (torch.randperm if shuffled else torch.arange)(module.in_features) // 128
+        kind = packer("auto_gptq", "nn_modules", "qlinear", "qlinear_cuda").QuantLinear
+        layer = kind(bits, 128, module.in_features, module.out_features, False)
+        layer.pack(module, *random_grid(module, bits, groups), groups.int())
+        return layer.state_dict(), module.weight
+
+    tiny_model(tmp_path, **SHAPE)
+    check(tmp_path, rewrite(tmp_path, quantize, {"quant_method": "gptq", "bits": bits}), kept_as)

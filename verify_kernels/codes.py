@@ -1,0 +1,55 @@
+"""A weight as a checkpoint has quantised it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Codes:
+    """The weight is `(values - zeros) * scales`."""
+
+    kind: str  # fp8 or fp4; int8, whose values are signed; or int2, int4 or uint8, whose values start at 0
+    values: Tensor  # [outputs, inputs]
+    scales: Tensor  # [outputs, groups], float32
+    zeros: Tensor | None  # like the scales
+    group_size: int  # the inputs that share a scale. The last group may be short
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def widened(self) -> Tensor:
+        groups = torch.arange(self.shape[1]) // self.group_size
+        values = self.values.float() if self.zeros is None else self.values - self.zeros[:, groups]
+        return values * self.scales[:, groups]
+
+    def __getitem__(self, index: tuple[slice | list[int], slice]) -> "Codes":
+        rows, columns = index
+        start, stop, _ = columns.indices(self.shape[1])
+        size = self.group_size if start % self.group_size == 0 or self.scales.shape[1] == 1 else 1
+        groups = torch.arange(start, stop, size) // self.group_size
+        zeros = None if self.zeros is None else self.zeros[rows][:, groups]
+        return Codes(self.kind, self.values[rows, columns], self.scales[rows][:, groups], zeros, size)
+
+
+Weight = Tensor | Codes
+
+
+def widened(weight: Weight) -> Tensor:
+    return weight.widened() if isinstance(weight, Codes) else weight
+
+
+def joined(parts: Sequence[Weight]) -> Weight:
+    """Stacked by their outputs. They stay codes if all are alike."""
+    codes = [part for part in parts if isinstance(part, Codes)]
+    if len(codes) < len(parts) or len({(c.kind, c.group_size, c.zeros is None) for c in codes}) > 1:
+        return torch.cat([widened(part) for part in parts])
+    zeros = [part.zeros for part in codes if part.zeros is not None]
+    values, scales = torch.cat([part.values for part in codes]), torch.cat([part.scales for part in codes])
+    return replace(codes[0], values=values, scales=scales, zeros=torch.cat(zeros) if zeros else None)
