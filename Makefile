@@ -28,13 +28,13 @@ test-cluster: $(INSTALLED)
 	$(BIN)/pip install --constraint constraints.txt "ray[serve]>=2.61,<2.62"
 	CLUSTER_TESTS=1 OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest tests/cluster $(ARGS)
 
-# Our export against speculators' own model class. Its pins would replace torch and transformers, so it is kept apart.
-SPECULATORS := speculators==0.9.0 hs-connectors==0.9.0 \
+# Published drafts against their own packages. Their pins would replace torch and transformers, so they are kept apart.
+SPECULATORS := speculators==0.9.0 dflash==0.1.0 hs-connectors==0.9.0 \
 	datasets dill loguru multiprocess pandas pyarrow pydantic-settings python-dotenv xxhash
 test-exchange: $(INSTALLED)
 	test -d build/speculators || $(BIN)/pip install --no-deps --target build/speculators $(SPECULATORS)
-	PYTHONPATH=build/speculators $(BIN)/python -c "import speculators"
-	PYTHONPATH=build/speculators $(BIN)/pytest tests/training/test_model.py $(ARGS)
+	PYTHONPATH=build/speculators $(BIN)/python -c "import speculators, dflash.model"
+	PYTHONPATH=build/speculators $(BIN)/pytest tests/training/test_model.py tests/drafts/test_block.py tests/drafts/test_mtp.py $(ARGS)
 
 # AWQ and GPTQ files, written by those formats' own packages. Their pins would replace torch too.
 test-formats: $(INSTALLED)

@@ -11,7 +11,7 @@ from torch import Tensor
 from draftwood.spec.errors import UserError
 from draftwood.spec.files import check_version, read_json
 
-FORMAT_VERSION = 2  # only a grafted head needs 2; all else is still written as 1
+FORMAT_VERSION = 2  # for a grafted head, or one with more norms; all else is written as 1
 CARD_FILE = "card.json"
 EMBEDDING = "model.embed_tokens.weight"
 

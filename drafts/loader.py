@@ -4,18 +4,23 @@ from pathlib import Path
 
 import torch
 
+from draftwood.drafts.block.checkpoint import BlockCheckpoint, is_block_draft, read_block_draft
+from draftwood.drafts.block.drafter import BlockDrafter
+from draftwood.drafts.block.model import BlockModel
 from draftwood.drafts.draft_model import ModelDrafter
 from draftwood.drafts.eagle3.checkpoint import Eagle3Checkpoint, check_target, is_head, load_head
-from draftwood.drafts.eagle3.drafter import Eagle3Drafter
 from draftwood.drafts.eagle3.model import Eagle3Model
 from draftwood.drafts.grammar import GrammarDrafter
+from draftwood.drafts.head_drafter import HeadDrafter
 from draftwood.drafts.memory import MemoryDrafter
+from draftwood.drafts.mtp import MtpModel, mtp_of
 from draftwood.drafts.ngram import NgramDrafter, PredictionDrafter
 from draftwood.drafts.shipped import shipped_draft
 from draftwood.spec.build import assemble, context_length, uses_graphs
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.engine import Engine
 from draftwood.spec.errors import UserError
+from draftwood.spec.models.architecture import MtpConfig
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.hub import find
 from draftwood.spec.models.model import Model, load_model
@@ -24,7 +29,8 @@ from draftwood.spec.speculation.drafter import Drafter, Observer
 from draftwood.verify_kernels.backends import load_kernels
 from draftwood.verify_kernels.interface import Kernels
 
-Draft = Eagle3Checkpoint | Checkpoint  # a head, or an ordinary small model
+Draft = Eagle3Checkpoint | BlockCheckpoint | MtpConfig | Checkpoint  # the last is an ordinary small model
+ModelBased = HeadDrafter | BlockDrafter | ModelDrafter
 
 
 @torch.inference_mode()
@@ -41,11 +47,15 @@ def attach_drafters(config: EngineConfig, target: Model) -> Engine:
     if config.draft == "off":
         return assemble(config, target, [], "off")
     source = shipped_draft(target.checkpoint) if config.draft == "auto" else config.draft
-    if source is None or source == "lookup":
+    mtp = None if source else mtp_of(target.checkpoint)
+    if mtp:
+        drafter, words = make_drafter(mtp, config, target), "the model's own MTP layer"
+    elif source is None or source == "lookup":
         why = "" if source else " (no draft ships for this model; `draftwood distill` makes one)"
         return assemble(config, target, free_drafters(config), f"lookup{why}")
-    drafter = make_drafter(read_draft(source, target.checkpoint), config, target)
-    words = "the shipped head for this model" if config.draft == "auto" else f"the {drafter.name} {source}"
+    else:
+        drafter = make_drafter(read_draft(source, target.checkpoint), config, target)
+        words = "the shipped head for this model" if config.draft == "auto" else f"the {drafter.name} {source}"
     drafters = [*(free_drafters(config) if config.lookup else []), placed(drafter, config, target)]
     return assemble(config, target, drafters, with_lookup(words, config), [drafter.model])
 
@@ -62,7 +72,10 @@ def with_lookup(words: str, config: EngineConfig) -> str:
 
 def read_draft(source: str | Path, target: Checkpoint) -> Draft:
     """Read a draft's files and check that it suits the target. This touches no kernels, so any thread may do it."""
-    if is_head(find(source, weights=False)):
+    if is_block_draft(folder := find(source, weights=False)):
+        target.check_gives_states()
+        return read_block_draft(str(source), target)
+    if is_head(folder):
         target.check_gives_states()
         head = load_head(source, target)
         check_target(head, target)
@@ -74,21 +87,25 @@ def read_draft(source: str | Path, target: Checkpoint) -> Draft:
     return small
 
 
-def make_drafter(draft: Draft, config: EngineConfig, target: Model) -> Eagle3Drafter | ModelDrafter:
+def make_drafter(draft: Draft, config: EngineConfig, target: Model) -> ModelBased:
     max_len, quantize = context_length(config, target.checkpoint), draft_precision(config, target.kernels)
     if isinstance(draft, Eagle3Checkpoint):
-        return Eagle3Drafter(Eagle3Model(draft, target, max_len, quantize), config.tree_width)
+        return HeadDrafter(Eagle3Model(draft, target, max_len, quantize), config.tree_width)
+    if isinstance(draft, MtpConfig):
+        return HeadDrafter(MtpModel(draft, target, max_len, quantize), config.tree_width)
+    if isinstance(draft, BlockCheckpoint):
+        return BlockDrafter(BlockModel(draft, target, max_len, quantize))
     model = Model(draft, target.kernels, max_len, quantize)
     return ModelDrafter(model, target.architecture.vocab_size, config.tree_width)
 
 
-def placed(drafter: Eagle3Drafter | ModelDrafter, config: EngineConfig, target: Model) -> Observer:
+def placed(drafter: ModelBased, config: EngineConfig, target: Model) -> Observer:
     """The drafter itself, or its form for the device where steps replay graphs."""
     if not uses_graphs(config, target):
         return drafter
     from draftwood.drafts.on_device import on_device  # needs Triton
 
-    return on_device(drafter, target)
+    return on_device(drafter, target, config.max_num_seqs)
 
 
 def draft_precision(config: EngineConfig, kernels: Kernels) -> str:

@@ -5,11 +5,12 @@ from dataclasses import replace
 import torch
 
 from draftwood.drafts.draft_model import ModelDrafter
-from draftwood.drafts.eagle3.drafter import Eagle3Drafter
+from draftwood.drafts.eagle3.model import Eagle3Model
+from draftwood.drafts.head_drafter import HeadDrafter
 from draftwood.drafts.loader import Draft, make_drafter, placed, with_lookup
 from draftwood.spec.engine import Engine
 
-MODEL_DRAFTERS = (Eagle3Drafter.name, ModelDrafter.name)
+MODEL_DRAFTERS = (HeadDrafter.name, ModelDrafter.name)
 
 
 @torch.inference_mode()
@@ -22,9 +23,8 @@ def install_draft(engine: Engine, draft: Draft, words: str, keep_prefixes: bool 
     config, target = engine.config, engine.model
     drafter = make_drafter(draft, config, target)
     old = [running for running in engine.drafter_set.drafters if running.name in MODEL_DRAFTERS]
-    inherits = (
-        bool(old) and isinstance(drafter, Eagle3Drafter) and drafter.model.inherit_cache(getattr(old[0], "model", None))
-    )
+    model = drafter.model
+    inherits = bool(old) and isinstance(model, Eagle3Model) and model.inherit_cache(getattr(old[0], "model", None))
     if not inherits:
         drafter.model.allocate(engine.info.kv_pages, config.kv_cache_dtype)
     kept = [running for running in engine.drafter_set.drafters if running not in old]

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from draftwood.drafts.eagle3.checkpoint import Eagle3Checkpoint, load_head
-from draftwood.drafts.eagle3.drafter import Eagle3Drafter
 from draftwood.drafts.eagle3.model import Eagle3Model
+from draftwood.drafts.head_drafter import HeadDrafter
 from draftwood.drafts.loader import build_engine
 from draftwood.drafts.ngram import NgramDrafter
 from draftwood.drafts.shipped import shipped_draft
@@ -60,8 +60,8 @@ class Policy:
         )
 
 
-def head_drafter(engine: Engine, head: Eagle3Checkpoint) -> Eagle3Drafter:
-    return Eagle3Drafter(Eagle3Model(head, engine.model, engine.info.max_model_len, "int8"), engine.config.tree_width)
+def head_drafter(engine: Engine, head: Eagle3Checkpoint) -> HeadDrafter:
+    return HeadDrafter(Eagle3Model(head, engine.model, engine.info.max_model_len, "int8"), engine.config.tree_width)
 
 
 def useless_head(engine: Engine, head: Eagle3Checkpoint) -> Drafter:
@@ -75,7 +75,7 @@ def useless_head(engine: Engine, head: Eagle3Checkpoint) -> Drafter:
 def usual_drafters(engine: Engine, head: Eagle3Checkpoint) -> list[Drafter]:
     """New ones, that find the engine's own head's keys in the pages of cached prompts."""
     drafter = head_drafter(engine, head)
-    [drafter.model] = (own.model for own in engine.drafter_set.drafters if isinstance(own, Eagle3Drafter))
+    [drafter.model] = (own.model for own in engine.drafter_set.drafters if isinstance(own, HeadDrafter))
     return [NgramDrafter(), drafter]
 
 

@@ -42,10 +42,15 @@ class TrainableEagle3(nn.Module):
     hidden_norm: nn.RMSNorm
     post_attention_layernorm: nn.RMSNorm
     norm: nn.RMSNorm
+    input_norm: nn.RMSNorm  # only some heads have these three
+    q_norm: nn.RMSNorm
+    k_norm: nn.RMSNorm
 
     def __init__(self, head: Eagle3Checkpoint, embedding: Tensor, output: Tensor, feature_scale: Tensor) -> None:
         """`embedding` and `output` have a row for each target id, and stay frozen. All three are on the device."""
         super().__init__()
+        if head.config.input_norm:
+            feature_scale = torch.ones_like(feature_scale)
         self.shape, self.embedding, self.output, self.feature_scale = head.config, embedding, output, feature_scale
         settings = {"head_dim": head.config.head_dim, "rope_parameters": dict(head.config.rope_parameters)}
         rope = Rope.of(LlamaConfig.from_dict(settings), head.name)
@@ -75,7 +80,7 @@ class TrainableEagle3(nn.Module):
     def forward(self, batch: Batch, candidates: Tensor, depths: int, keep_chains: ChainFilter) -> list[Depth]:
         """Draft from every root. `candidates` are the ids of the tokens to give logits for."""
         output = self.output[candidates].float()
-        features = self.fc(batch.features * self.feature_scale).float()
+        features = self.fc(self._normed_inputs(batch.features) * self.feature_scale).float()
         joined = self._join(batch.tokens, features)
         context = self._keys_and_values(joined, batch.positions)
         roots, hidden, joined = batch.roots, features[batch.roots], joined[batch.roots]
@@ -85,7 +90,8 @@ class TrainableEagle3(nn.Module):
             positions = batch.positions[roots] + depth
             if depth:
                 own = torch.cat([own, self._keys_and_values(joined, positions)[None]])
-            queries = self._rotate(self.q_proj(joined).unflatten(1, (self.shape.heads, -1)), positions)
+            queries = self.q_proj(joined).unflatten(1, (self.shape.heads, -1))
+            queries = self._rotate(self.q_norm(queries.float()) if self.shape.qk_norm else queries, positions)
             hidden = joined[:, self.shape.hidden_size :] if self.shape.norm_before_residual else hidden
             hidden = hidden + self.o_proj(attend(queries, roots, context, own, batch.lengths))
             normed = self.post_attention_layernorm(hidden)
@@ -108,11 +114,21 @@ class TrainableEagle3(nn.Module):
         guesses = F.linear(F.rms_norm(hidden, hidden.shape[1:]), self.reader).float()
         return (F.smooth_l1_loss(guesses, states, reduction="none").mean(1) * followed).mean()
 
+    def _normed_inputs(self, states: Tensor) -> Tensor:
+        if not self.shape.input_norm:
+            return states
+        width = self.shape.target_hidden_size if self.shape.input_norm == "each" else states.shape[1]
+        return (
+            F.rms_norm(states.unflatten(1, (-1, width)), [width], eps=self.shape.eps).flatten(1)
+            * self.input_norm.weight
+        )
+
     def _join(self, tokens: Tensor, features: Tensor) -> Tensor:
         return torch.cat([self.input_layernorm(self.embedding[tokens].float()), self.hidden_norm(features)], 1)
 
     def _keys_and_values(self, joined: Tensor, positions: Tensor) -> Tensor:
         keys, values = (layer(joined).unflatten(1, (self.shape.kv_heads, -1)) for layer in (self.k_proj, self.v_proj))
+        keys = self.k_norm(keys.float()).to(values.dtype) if self.shape.qk_norm else keys
         return torch.stack([self._rotate(keys, positions), values], 1)
 
     def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ class Rows(NamedTuple):
     trunks: Sequence[int]
     branches: Sequence[int]
     state_slot: int = 0  # where recurrent layers keep the sequence's state
+    bidirectional: bool = False  # for a chain: each row also sees the rows after it
 
     @classmethod
     def chain(cls, pages: Sequence[int], start: int, count: int, state_slot: int = 0) -> "Rows":
@@ -71,7 +72,7 @@ def lay_out(sequences: Sequence[Rows], device: torch.device) -> Batch:
     most_rows = most_keys = 0
     for rows in sequences:
         keys = [trunk + branch.bit_length() - 1 for trunk, branch in zip(rows.trunks, rows.branches, strict=True)]
-        trunks += rows.trunks
+        trunks += [rows.trunks[-1]] * len(keys) if rows.bidirectional else rows.trunks
         branches += rows.branches
         positions += [t + branch.bit_count() - 1 for t, branch in zip(rows.trunks, rows.branches, strict=True)]
         slots += [slot_of(rows.pages, key) for key in keys]

@@ -81,6 +81,10 @@ class AttentionSpec:
         window = min(self.window or NO_WINDOW, NO_WINDOW)
         return window, min(self.late_window or window, window)
 
+    def keys_and_values(self, qkv: Tensor) -> Tensor:
+        start = self.heads * self.head_dim
+        return qkv[:, start : start + 2 * self.kv_heads * self.head_dim].contiguous()
+
 
 @dataclass(frozen=True)
 class GatedDeltaSpec:

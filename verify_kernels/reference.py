@@ -175,7 +175,7 @@ class ReferenceGatedDelta:
     last_inputs: Tensor | None = None
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        self.last_inputs, results = x, []
+        self.last_inputs, results = x, list[Tensor]()
         for rows in batch.sequences:
             after: dict[int, Tensor] = {}  # by branch
             for trunk, branch in zip(rows.trunks, rows.branches, strict=True):

@@ -23,6 +23,7 @@ WEIGHTS_FILE = "head.safetensors"
 ADAPTER_FILE = "adapter_model.safetensors"
 VOCABULARY_FILE = "vocabulary.safetensors"  # an adapter's own order of tokens
 STORED_KEYS = {"aux_layers": "taps"}  # fields of `Eagle3Config` that a card spells otherwise
+VERSION_2_KEYS = {"input_norm", "qk_norm"}
 FILE_BYTES = 15_900_000  # a grafted head goes on in head-2.safetensors, so that its files suit a git repository
 SHIPPED = Path(__file__).parents[1] / "weights"
 
@@ -55,11 +56,12 @@ def load_head(name_or_folder: str | Path, target: Checkpoint | None = None) -> E
 def save_head(head: Eagle3Checkpoint, folder: Path) -> None:
     """A head whose card names a shipped `donor` is stored as what differs from it."""
     settings = {STORED_KEYS.get(name, name): value for name, value in asdict(head.config).items()}
+    settings = {name: value for name, value in settings.items() if value or name not in VERSION_2_KEYS}
     card = head.card | {"label_temperature": head.label_temperature, "head": settings}
     weights = head.weights | {"vocabulary": head.vocabulary.int()}
     if not head.token_map:
         write_tensors(folder / WEIGHTS_FILE, to_int8(weights))
-        write_card(folder, card)
+        write_card(folder, card, FORMAT_VERSION if settings.keys() & VERSION_2_KEYS else 1)
         return
     weights = difference.subtract(weights, _donor_weights(card, head.name))
     weights |= {f"token_map.{name}": tensor for name, tensor in vars(head.token_map).items() if tensor is not None}

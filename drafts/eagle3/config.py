@@ -1,7 +1,7 @@
 """What an EAGLE-3 head is made of, whichever files it came from."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -27,13 +27,16 @@ class Eagle3Config:
     max_positions: int  # the context that it was trained on
     norm_before_residual: bool = False  # the residual stream starts from the normed feature
     norm_output: bool = False  # the next depth's feature is taken after the last norm
+    input_norm: Literal["joint", "each"] | None = None  # before `fc`: over all the auxiliary states, or over each
+    qk_norm: bool = False  # over each head, as in Qwen3
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The weights that every head has."""
+        """Of all but the tables of tokens, which a head may borrow."""
         hidden, inner = self.hidden_size, self.intermediate_size
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        inputs = (len(self.aux_layers) or 3) * self.target_hidden_size
         return {
-            "fc": (hidden, (len(self.aux_layers) or 3) * self.target_hidden_size),
+            "fc": (hidden, inputs),
             "q_proj": (queries, 2 * hidden),  # the embedding's columns, then the feature's
             "k_proj": (keys, 2 * hidden),
             "v_proj": (keys, 2 * hidden),
@@ -42,6 +45,8 @@ class Eagle3Config:
             "up_proj": (inner, hidden),
             "down_proj": (hidden, inner),
             **dict.fromkeys(("input_layernorm", "hidden_norm", "post_attention_layernorm", "norm"), (hidden,)),
+            **dict.fromkeys(("input_norm",) if self.input_norm else (), (inputs,)),
+            **dict.fromkeys(("q_norm", "k_norm") if self.qk_norm else (), (self.head_dim,)),
         }
 
 

@@ -16,7 +16,7 @@ from draftwood.spec.errors import UserError
 from draftwood.spec.files import read_json
 
 AUX_LAYERS = "eagle_aux_hidden_state_layer_ids"
-REFUSED = ("norm_before_fc", "fc_norm", "attention_bias", "mlp_bias", "quantization_config", "parallel_drafting")
+REFUSED = ("attention_bias", "mlp_bias", "quantization_config", "parallel_drafting")
 PREFIXES = re.compile(r"^(model\.)?(midlayer\.|layers\.0\.)?(self_attn\.|mlp\.)?")
 
 
@@ -38,6 +38,9 @@ def read_published(folder: Path, name: str, target_layers: int | None) -> Eagle3
         for key, tensor in read_tensors(file).items()
         if not re.search("t2d|verifier_|rotary_emb", key)  # all of these follow from the rest
     }
+    if parts := [tensors.pop(f"fc_norm.{index}") for index in range(len(tensors)) if f"fc_norm.{index}" in tensors]:
+        tensors["input_norm"] = torch.cat(parts)
+    config = replace(config, qk_norm="q_norm" in tensors)
     offsets = tensors.pop("d2t", None)
     if "lm_head" in tensors:
         vocabulary = torch.arange(len(tensors["lm_head"]))
@@ -76,6 +79,8 @@ def _read_config(raw: dict[str, Any], name: str, target_layers: int | None) -> E
     for key in REFUSED:
         if flat.get(key):
             raise UserError(f"the draft {name} uses {key}, which is not supported")
+    if flat.get("norm_before_fc") and flat.get("fc_norm"):
+        raise UserError(f"the draft {name} has both norm_before_fc and fc_norm, which exclude each other")
 
     aux_layers = tuple(flat.get(AUX_LAYERS) or ())
     if target_layers is not None:
@@ -98,13 +103,14 @@ def _read_config(raw: dict[str, Any], name: str, target_layers: int | None) -> E
         max_positions=flat["sliding_window"] if windowed else flat.get("max_position_embeddings", 2048),
         norm_before_residual=bool(flat.get("norm_before_residual")),
         norm_output=bool(flat.get("norm_output")),
+        input_norm="joint" if flat.get("norm_before_fc") else "each" if flat.get("fc_norm") else None,
     )
 
 
 def published_name(weight: str, layer: str) -> str:
-    if weight in ("fc", "norm", "lm_head", "embed_tokens"):
+    if weight.partition(".")[0] in ("fc", "fc_norm", "input_norm", "norm", "lm_head", "embed_tokens"):
         return f"{weight}.weight"
-    block = "" if "norm" in weight else "mlp." if weight in ("gate_proj", "up_proj", "down_proj") else "self_attn."
+    block = "self_attn." if weight[1] == "_" else "mlp." if weight.endswith("_proj") else ""
     return f"{layer}.{block}{weight}.weight"
 
 
@@ -112,16 +118,19 @@ def write_published(
     head: Eagle3Checkpoint, folder: Path, style: str, target: dict[str, Any], dtype: torch.dtype
 ) -> None:
     """Write a head that has its own `lm_head`. `target` is the target's config.json, with its `name_or_path`."""
+    config = _published_config(head, style, target, str(dtype).removeprefix("torch."))
     layer = "layers.0" if style == "speculators" else "midlayer"
     # Readers that select the rows with the mask `t2d` expect them in order of id.
     ids, order = head.vocabulary.sort()
     weights = head.weights | {"lm_head": head.weights["lm_head"][order]}
+    if head.config.input_norm == "each":
+        parts = weights.pop("input_norm").chunk(len(head.config.aux_layers))
+        weights |= {f"fc_norm.{index}": part.clone() for index, part in enumerate(parts)}
     tensors: dict[str, Tensor] = {published_name(name, layer): w.to(dtype).contiguous() for name, w in weights.items()}
     if len(ids) < head.config.vocab_size:
         tensors["d2t"] = ids - torch.arange(len(ids))
         tensors["t2d"] = torch.zeros(head.config.vocab_size, dtype=torch.bool).index_fill(0, ids, True)
     write_tensors(folder / "model.safetensors", tensors)
-    config = _published_config(head, style, target, str(dtype).removeprefix("torch."))
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     write_card(
         folder, head.card | {"label_temperature": head.label_temperature, "max_positions": head.config.max_positions}
@@ -131,7 +140,7 @@ def write_published(
 def _published_config(head: Eagle3Checkpoint, style: str, target: dict[str, Any], dtype: str) -> dict[str, Any]:
     config, rope = head.config, head.config.rope_parameters
     layer: dict[str, Any] = {
-        "model_type": "llama",
+        "model_type": "qwen3" if config.qk_norm else "llama",
         "hidden_size": config.hidden_size,
         "intermediate_size": config.intermediate_size,
         "num_hidden_layers": 1,
@@ -154,11 +163,15 @@ def _published_config(head: Eagle3Checkpoint, style: str, target: dict[str, Any]
         "target_hidden_size": config.target_hidden_size,
         "norm_before_residual": config.norm_before_residual,
         "norm_output": config.norm_output,
+        "norm_before_fc": config.input_norm == "joint",
+        "fc_norm": config.input_norm == "each",
         AUX_LAYERS: list(config.aux_layers),
         "dtype": dtype,
         "torch_dtype": dtype,
     }
     if style != "speculators":
+        if config.qk_norm:
+            raise UserError("a head with Qwen3's layer can be exported only with --format speculators")
         nested = {
             "use_aux_hidden_state": True,
             AUX_LAYERS: [layer - (style == "sglang") for layer in config.aux_layers],

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from draftwood.drafts.eagle3.checkpoint import Eagle3Checkpoint
-from draftwood.drafts.eagle3.vocabulary import OwnVocabulary, Vocabulary, frequent_rows
+from draftwood.drafts.vocabulary import OwnVocabulary, Vocabulary, frequent_rows
 from draftwood.spec.models.model import Model, Tokens
 from draftwood.spec.models.rope import Rope
 from draftwood.verify_kernels.batch import Batch
@@ -20,18 +20,27 @@ class Eagle3Model:
         from transformers import LlamaConfig
 
         self.config, self.kernels = config, kernels = head.config, target.kernels
+        self.aux_layers, self.feature_size = config.aux_layers, config.hidden_size
         w = {name: weight.float() for name, weight in head.weights.items() if name not in ("embed_tokens", "lm_head")}
         norms = {name: Norm(weight.to(kernels.device), config.eps) for name, weight in w.items() if weight.ndim == 1}
         self.token_norm, self.feature_norm, self.last_norm = (
             norms[n] for n in ("input_layernorm", "hidden_norm", "norm")
         )
-        mapped, self.output_rows = head.borrowed_tables(target.checkpoint)  # both on the host
+        mapped, output_rows = head.borrowed_tables(target.checkpoint)  # both on the host
         own_embedding = head.weights.get("embed_tokens", mapped if head.token_map else None)
         self.embedding = target.embedding if own_embedding is None else own_embedding.to(kernels.device, kernels.dtype)
         # The columns of fc undo the target's outlier channels. Scaling the inputs instead lets both sides be rounded.
         scale = w["fc"].square().mean(0).sqrt().clamp(min=1e-12)
-        self.input_scale = scale.to(kernels.device)
-        self.fc = kernels.linear(w["fc"] / scale, quantize=quantize, fp32_output=True)
+        self.input_scale: Tensor | None = scale.to(kernels.device)
+        input_norm: Norm | None = None
+        self.state_norms: list[Norm | None] = [None] * len(config.aux_layers)
+        if config.input_norm:
+            self.input_scale, joint = None, Norm((w["input_norm"] * scale).to(kernels.device), config.eps)
+            if config.input_norm == "each":
+                self.state_norms = [joint._replace(weight=part) for part in joint.weight.chunk(len(self.aux_layers))]
+            else:
+                input_norm = joint
+        self.fc = kernels.linear(w["fc"] / scale, norm=input_norm, quantize=quantize, fp32_output=True)
         self.qkv = kernels.linear(torch.cat([w["q_proj"], w["k_proj"], w["v_proj"]]), quantize=quantize)
         self.kv = kernels.linear(torch.cat([w["k_proj"], w["v_proj"]]), quantize=quantize)
         self.out = kernels.linear(w["o_proj"], quantize=quantize)
@@ -48,7 +57,8 @@ class Eagle3Model:
                 head.weights["lm_head"], order, self.last_norm, kernels, quantize
             )
         else:
-            rows = target.embedding if target.architecture.tied and not head.token_map else self.output_rows
+            shares = target.architecture.tied and not head.token_map and kernels.device.type == "cpu"
+            rows = target.embedding if shares else output_rows
             self.vocabulary = Vocabulary(
                 rows, order, frequent_rows(target.architecture), self.last_norm, kernels, quantize
             )
@@ -58,7 +68,11 @@ class Eagle3Model:
         # the text is out of sight, the far half of that window only makes its guesses worse.
         window = max(config.max_positions, 128)
         self.spec = AttentionSpec(
-            config.heads, config.kv_heads, config.head_dim, rope, window, first_key=1, late_window=window // 2
+            *(config.heads, config.kv_heads, config.head_dim, rope, window),
+            first_key=1,
+            late_window=window // 2,
+            q_norm=norms.get("q_norm"),
+            k_norm=norms.get("k_norm"),
         )
 
     def page_bytes(self, kv_dtype: str) -> int:
@@ -81,8 +95,8 @@ class Eagle3Model:
         self.block = self.kernels.fuse([Block(mixer, mlp)])
 
     def features(self, states: list[Tensor], rows: list[int] | None = None) -> Tensor:
-        """Those rows of the auxiliary states -> [rows, hidden]"""
-        return self.fc(self.kernels.gather(*(Pick(state, rows) for state in states), scale=self.input_scale))
+        picks = (Pick(state, rows, norm) for state, norm in zip(states, self.state_norms, strict=True))
+        return self.fc(self.kernels.gather(*picks, scale=self.input_scale))
 
     def inputs(self, features: Tensor, tokens: Tokens) -> Tensor:
         return self.kernels.gather(
@@ -93,7 +107,6 @@ class Eagle3Model:
         self.attention.store(self.kv(self.inputs(features, tokens)), batch)
 
     def __call__(self, features: Tensor, tokens: Tokens, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The next features, and logits over `vocabulary.tokens`. May overwrite `features`."""
         x = self.kernels.rms_norm(features, self.feature_norm).float() if self.config.norm_before_residual else features
         self.block(self.inputs(features, tokens), x, batch)
         logits = self.vocabulary.linear(x)

@@ -151,8 +151,10 @@ def speculation(value: str) -> Settings:
     method, model = fields.pop("method", None), fields.pop("model", None)
     if method in ("ngram", "suffix") or model in ("ngram", "[ngram]"):
         draft = "lookup"
-    elif method not in (None, "eagle3", "draft_model"):
-        refuse("use the method eagle3, draft_model or ngram, or train a draft with `draftwood distill`")
+    elif str(method).endswith("mtp") and not model:
+        draft = "auto"
+    elif method not in (None, "eagle3", "dflash", "dspark", "draft_model"):
+        refuse("use the method eagle3, dflash, dspark, mtp, draft_model or ngram; `draftwood distill` makes a draft")
     elif isinstance(model, str) and model:
         draft = at_revision(model, fields.pop("revision", None))
     else:

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from rich.table import Table
 
-from draftwood.drafts.eagle3.drafter import Eagle3Drafter
 from draftwood.drafts.eagle3.model import Eagle3Model
+from draftwood.drafts.head_drafter import HeadDrafter
 from draftwood.evals.gpu.attention import attention_s
 from draftwood.evals.gpu.clock import bandwidth
 from draftwood.evals.gpu.random_model import LLAMA_8B, Case, RandomCheckpoint, drafting_engine, random_head
 from draftwood.evals.gpu.steps import engine_step_s, transformers_s, verify_s
 from draftwood.spec.config import EngineConfig
+from draftwood.spec.models.layers.attention import AttentionLayer
 from draftwood.spec.models.model import Model
 from draftwood.spec.runners.cuda_graph.runner import GraphRunner
 from draftwood.verify_kernels.interface import Kernels
@@ -52,14 +53,16 @@ def benchmark(kernels: Kernels, work: Workload, quantize: str = "none", kv_dtype
     max_len, guesses = checkpoint.architecture.max_positions, work.loads[0].rows - 1
     model = Model(checkpoint, kernels, max_len, quantize)
     table = Table("sequences", "rows", "context", "ours", "masked SDPA", "FlexAttention", title="Attention, in µs")
+    layer = model.layers[0][0]
+    assert isinstance(layer, AttentionLayer)
     for case in work.attention:
-        ours_s, *peers_s = attention_s(kernels, model.layers[0][0].spec, case, work.repeats)
+        ours_s, *peers_s = attention_s(kernels, layer.spec, case, work.repeats)
         table.add_row(*map(str, case), f"{1e6 * ours_s:.0f}", *(f"{1e6 * s:.0f} ({s / ours_s:.1f}x)" for s in peers_s))
     yield table
 
     config = EngineConfig(kv_cache_dtype=kv_dtype, tree_rows=guesses + 1)
     engine = drafting_engine(
-        config, model, Eagle3Drafter(Eagle3Model(random_head(checkpoint), model, max_len, "none"), 4)
+        config, model, HeadDrafter(Eagle3Model(random_head(checkpoint), model, max_len, "none"), 4)
     )
     assert isinstance(engine.runner, GraphRunner)
     table = Table("sequences", "rows", "context", "ours", "over floor", "transformers", title="Verify pass, in ms")

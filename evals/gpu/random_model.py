@@ -12,7 +12,7 @@ from torch import Tensor
 
 from draftwood.drafts.draft_model import ModelDrafter
 from draftwood.drafts.eagle3.config import Eagle3Checkpoint, new_config
-from draftwood.drafts.eagle3.drafter import Eagle3Drafter
+from draftwood.drafts.head_drafter import HeadDrafter
 from draftwood.drafts.loader import placed
 from draftwood.drafts.ngram import NgramDrafter
 from draftwood.evals.selftest.kernels import random_tree
@@ -103,5 +103,5 @@ def random_head(target: Checkpoint, device: torch.device | str = "cpu") -> Eagle
     return Eagle3Checkpoint(name="random", config=config, weights=weights, vocabulary=torch.arange(arch.vocab_size))
 
 
-def drafting_engine(config: EngineConfig, model: Model, drafter: Eagle3Drafter | ModelDrafter) -> Engine:
+def drafting_engine(config: EngineConfig, model: Model, drafter: HeadDrafter | ModelDrafter) -> Engine:
     return assemble(config, model, [NgramDrafter(), placed(drafter, config, model)], "random", [drafter.model])

@@ -52,8 +52,8 @@ def linear_error(
     x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs) / 8
 
     def run(on: Kernels, scheme: str) -> Tensor:
-        shape = {"gated": role == "gate", "fp32_output": role == "logits"}
-        layer = on.linear(weight, bias, norm=moved(norm, on.device), quantize=scheme, **shape)
+        gated, wide = role == "gate", role == "logits"
+        layer = on.linear(weight, bias, norm=moved(norm, on.device), gated=gated, quantize=scheme, fp32_output=wide)
         return layer(x.to(on.device), residual.to(on.device, copy=True) if role == "down" else None)
 
     return relative_error(run(kernels, quantize), run(REFERENCE, "none"))

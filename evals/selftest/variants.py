@@ -2,9 +2,9 @@
 
 import torch
 
-from draftwood.drafts.eagle3.drafter import Eagle3Drafter
 from draftwood.drafts.eagle3.model import Eagle3Model
-from draftwood.drafts.on_device import DeviceEagle3Drafter
+from draftwood.drafts.head_drafter import HeadDrafter
+from draftwood.drafts.on_device import DeviceHeadDrafter
 from draftwood.evals.gpu.random_model import LLAMA_8B, Case, RandomCheckpoint, random_head
 from draftwood.spec.models.model import load_model
 from draftwood.spec.runners.cuda_graph.build import dummy_inputs
@@ -36,11 +36,11 @@ def build_variants(gpu: OfflineDevice, dtype: torch.dtype) -> None:
         settings = LLAMA_8B | family | {"num_hidden_layers": 1, "dtype": dtype}
         checkpoint = RandomCheckpoint.shaped(settings, kernels.device)
         model = load_model(checkpoint, kernels, MAX_LEN, quantize)
-        head = Eagle3Drafter(Eagle3Model(random_head(checkpoint, kernels.device), model, MAX_LEN, "none"), 4)
+        head = HeadDrafter(Eagle3Model(random_head(checkpoint, kernels.device), model, MAX_LEN, "none"), 4)
         for part in (model, head.model):
             part.allocate(MAX_LEN, kv_dtype)
         inputs = InputBuffers(kernels.device, 1, 512, MAX_LEN)
-        graphed = GraphedModel(model, inputs, DeviceTreeBuilder(DeviceEagle3Drafter(head, model), inputs, 4))
+        graphed = GraphedModel(model, inputs, DeviceTreeBuilder(DeviceHeadDrafter(head, model), inputs, 4))
         for case in CASES:
             shape = dummy_inputs(graphed, case.trees(range(case.pages)), batch_size=1)
             graphed.pick(shape)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from draftwood.spec.models.layers import Layer
+from draftwood.spec.models.layers import RowLayer
 from draftwood.spec.models.layers.attention import AttentionConfig
 from draftwood.spec.models.layers.gated_delta import GatedDeltaConfig
 from draftwood.spec.models.layers.loader import WeightLoader
-from draftwood.spec.models.layers.weights import RMSNorm
+from draftwood.spec.models.layers.weights import Projection, RMSNorm
 
 
 class FeedForwardConfig(Protocol):
@@ -24,12 +24,23 @@ class FeedForwardConfig(Protocol):
     def shard(self, rank: int, ranks: int) -> "FeedForwardConfig":
         """Raises `ValueError` if ranks cannot share it."""
 
-    def load(self, loader: WeightLoader) -> Layer: ...
+    def load(self, loader: WeightLoader) -> RowLayer: ...
 
 
 class BlockConfig(NamedTuple):
     mixer: AttentionConfig | GatedDeltaConfig
     feed_forward: FeedForwardConfig
+
+
+class MtpConfig(NamedTuple):
+    """A model's own layer for multi-token prediction. A checkpoint may lack its weights."""
+
+    token_norm: RMSNorm
+    hidden_norm: RMSNorm
+    fc: Projection  # over the normed embedding, then the normed hidden state
+    mixer: AttentionConfig
+    feed_forward: FeedForwardConfig
+    norm: RMSNorm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +55,7 @@ class Architecture:
     dtype: torch.dtype
     embedding_scale: float = 1.0
     logit_soft_cap: float | None = None
+    mtp: MtpConfig | None = None
     renames: tuple[tuple[str, str], ...] = ()  # patterns in stored tensors' names, and what we call them
     model_class: Callable[..., Any] | None = None  # a subclass of `Model`, where blocks alone cannot describe the pass
 

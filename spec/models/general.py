@@ -145,8 +145,9 @@ class GeneralModel(Model):
         log.info("%s is of no family that draftwood knows, so it runs on the general path", checkpoint.name)
         self.layers = []
         source = {"config": config, "state_dict": checkpoint.merged or None, "dtype": self.kernels.dtype}
+        model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         try:
-            model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+            model, report = model_class.from_pretrained(
                 None if checkpoint.merged else checkpoint.folder, **source, output_loading_info=True
             )
             if report["missing_keys"]:

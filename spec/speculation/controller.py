@@ -21,7 +21,6 @@ LEAST_PATH_PROB = 0.02
 LONG_SHOT = 0.5  # a model's proposal is ignored if, by its own confidence, it would repay less than this share of a row
 PROBE_STEPS = 24  # a drafter that is not worth running still guesses this often, so that its return is noticed
 PROBE_NODES = 4
-LOOKAHEAD = 1.6  # a pass also opens the way to deeper ones
 path_prob, confidence_of = attrgetter("path_prob"), itemgetter(1)
 
 
@@ -108,7 +107,7 @@ class Controller:
     def ask(self, drafter: Drafter, frontier: list[Node], price: float, floors: dict[Tree, float]) -> None:
         nodes = list(filter(drafter.can_expand, frontier))
         if nodes and drafter.costly and not self.fixed_rows:
-            nodes = self.worth_a_pass(drafter.name, nodes, price, floors)
+            nodes = self.worth_a_pass(drafter, nodes, price, floors)
         if not nodes:
             return
         start_s, name = time.perf_counter(), drafter.name
@@ -127,14 +126,15 @@ class Controller:
             known_s = self.pass_s[key]
             self.pass_s[key] = known_s + 0.2 * (min(took_s, 2 * known_s) - known_s) if known_s else took_s / 2
 
-    def worth_a_pass(self, name: str, nodes: list[Node], price: float, floors: dict[Tree, float]) -> list[Node]:
+    def worth_a_pass(self, drafter: Drafter, nodes: list[Node], price: float, floors: dict[Tree, float]) -> list[Node]:
+        name = drafter.name
         hit_rate, gains = self.calibration.hit_rates[name], {}
         for node in nodes:
             covered = max((max(child.proposals.values()) for child in node.children.values()), default=0.0)
             if (gain := node.path_prob * 0.8 * hit_rate * (1 - covered**2) - floors[node.tree]) > 0:
                 gains[node] = gain
         key = pass_kind(name, list(gains))
-        if LOOKAHEAD * sum(gains.values()) > price * self.pass_s[key]:
+        if drafter.pass_worth * sum(gains.values()) > price * self.pass_s[key]:
             self.idle_steps[name] = 0
             return list(gains)
         self.pass_s[key] *= 0.995  # one slow pass must not rule out its size for ever

@@ -41,6 +41,7 @@ class Drafter(Observer):
     """Proposes tokens when the controller asks."""
 
     costly = False  # whether a call to `expand` runs a model
+    pass_worth = 1.6  # what a pass is worth for each token that it is expected to add, since it opens deeper ones too
 
     def can_expand(self, node: Node) -> bool:
         return True

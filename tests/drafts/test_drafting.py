@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from draftwood.drafts.eagle3.checkpoint import load_head
-from draftwood.drafts.eagle3.drafter import Eagle3Drafter
 from draftwood.drafts.eagle3.model import Eagle3Model
-from draftwood.drafts.eagle3.vocabulary import Vocabulary, frequent_rows
+from draftwood.drafts.head_drafter import HeadDrafter
 from draftwood.drafts.scratch import CONSIDERED
 from draftwood.drafts.shipped import shipped_draft
+from draftwood.drafts.vocabulary import Vocabulary, frequent_rows
 from draftwood.evals.gpu.random_model import LLAMA_8B, TINY, RandomCheckpoint
 from draftwood.spec.config import DEFAULT_MODEL
 from draftwood.spec.errors import UserError
@@ -42,7 +42,7 @@ def test_the_shipped_head_gives_the_chain_that_its_trainer_recorded(engine, monk
     target = engine.model
     head = load_head(shipped_draft(target.checkpoint))
     whole = replace(head, weights=head.weights | {"lm_head": target.embedding}, vocabulary=torch.arange(49152))
-    drafter = Eagle3Drafter(Eagle3Model(whole, target, 256, "none"), 1)
+    drafter = HeadDrafter(Eagle3Model(whole, target, 256, "none"), 1)
     drafter.model.allocate(engine.pool.size)
     monkeypatch.setattr(engine.drafter_set, "drafters", [drafter])
     engine.add(Request(id="chain", prompt=EXPECTED["ids"][:-1], max_tokens=9))

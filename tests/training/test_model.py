@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from draftwood.drafts.card import EMBEDDING
 from draftwood.drafts.eagle3.checkpoint import load_head, save_head
-from draftwood.drafts.eagle3.drafter import Eagle3Model
+from draftwood.drafts.head_drafter import Eagle3Model
 from draftwood.drafts.loader import build_engine
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.models.checkpoint import Checkpoint
@@ -28,6 +28,7 @@ from tests.models import CHATML, tiny_model
 
 CPU = torch.device("cpu")
 VARIANTS = [{}, {"norm_before_residual": True, "norm_output": True, "aux_layers": (1, 2, 3)}]
+VARIANTS += [{"input_norm": "joint"}, {"input_norm": "each", "qk_norm": True}]
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from draftwood.spec.errors import UserError
-from draftwood.spec.models.architecture import Architecture, BlockConfig, FeedForwardConfig
+from draftwood.spec.models.architecture import Architecture, BlockConfig, FeedForwardConfig, MtpConfig
 from draftwood.spec.models.families.llama import activation_of, decoder, mlp, norm
 from draftwood.spec.models.families.mixtral import experts
 from draftwood.spec.models.families.qwen3 import normed_attention
@@ -23,7 +23,16 @@ def architecture(config: Any) -> Architecture:
         recurrent = config.layer_types[layer] == "linear_attention"
         return BlockConfig((gated_delta if recurrent else gated_attention)(config, layer), feed_forward(config, layer))
 
-    return decoder(config, block)
+    extra, hidden = config.num_hidden_layers, config.hidden_size  # the MTP layer is named as one more block
+    mtp = MtpConfig(
+        token_norm=norm(config, "mtp.pre_fc_norm_embedding"),
+        hidden_norm=norm(config, "mtp.pre_fc_norm_hidden"),
+        fc=Projection.whole("mtp.fc", hidden, 2 * hidden),
+        mixer=gated_attention(config, extra),
+        feed_forward=feed_forward(config, extra),
+        norm=norm(config, "mtp.norm"),
+    )
+    return replace(decoder(config, block), mtp=mtp, renames=((r"^mtp\.layers\.0\.", f"model.layers.{extra}."),))
 
 
 def gated_delta(config: Any, layer: int) -> GatedDeltaConfig:

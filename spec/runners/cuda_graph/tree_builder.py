@@ -24,6 +24,7 @@ class Verified(NamedTuple):
     moves: tuple[Tensor, Tensor]  # that brought the kept paths into place
     drawn: Tensor  # the token after each row
     drawn_slots: Tensor  # where that token's key belongs, or -1 if the row was not kept
+    kept_slots: Tensor  # the same for the row's own key
 
 
 @runtime_checkable
@@ -32,11 +33,14 @@ class DeviceDrafter(Observer, Protocol):
 
     feature_size: int
     max_depth: int
+    root_keys: int  # that its pass at a root writes
 
     def follow(self, step: Verified) -> Tensor:
         """Bring the drafter's own cache up to date. Returns [rows, feature_size], to draft on from any row."""
 
-    def guess(self, features: Tensor, tokens: Tensor, batch: Batch, draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def guess(
+        self, features: Tensor, tokens: Tensor, batch: Batch, draws: Tensor, depth: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """For rows shared evenly between the sequences: the next features, [rows, GUESSES] tokens, and confidences."""
 
 
@@ -72,8 +76,11 @@ class DeviceTreeBuilder:
     def follow(self, batch_size: int, rows: int, states: dict[int, Tensor], moves: tuple[Tensor, Tensor]) -> None:
         on, batch = self.inputs.device, self.inputs.batch(batch_size, rows)
         drawn, ends = on.drawn[:rows].clamp(min=0), on.ends[:batch_size].clamp(max=rows - 1)
-        slots = torch.where(on.kept[:rows] > 0, slots_of(batch.pages, on.owners[:rows], batch.positions + 1), -1)
-        features = self.drafter.follow(Verified(on.tokens[:rows], batch, states, moves, drawn, slots))
+        slots = (
+            torch.where(on.kept[:rows] > 0, slots_of(batch.pages, on.owners[:rows], keys), -1)
+            for keys in (batch.positions + 1, batch.positions)
+        )
+        features = self.drafter.follow(Verified(on.tokens[:rows], batch, states, moves, drawn, *slots))
         self.features[:batch_size, 0] = features[ends]
         self.root_tokens[:batch_size], self.roots[:batch_size] = drawn[ends], batch.positions[ends] + 1
 
@@ -83,7 +90,7 @@ class DeviceTreeBuilder:
         batch_index, first_bit = self.counting[:batch_size, None], (depth - 1) * self.width + 1 if depth else 0
         bits, roots = self.counting[first_bit : first_bit + count], self.roots[:batch_size, None]
         # A sequence with no tree, or no room in its pages, runs too, but stores nothing and gets probabilities of 0.
-        fits = roots + (first_bit + count) <= on.capacity[:batch_size, None]
+        fits = roots + max(first_bit + count, self.drafter.root_keys) <= on.capacity[:batch_size, None]
         roots = roots * fits
         if depth:
             tokens, names, path_prob = (
@@ -101,7 +108,7 @@ class DeviceTreeBuilder:
             self.counting[: batch_size + 1] * count, self.inputs.pages[:batch_size], count, self.inputs.most_keys,
         )  # fmt: skip
         features = self.features[:batch_size, :count].flatten(0, 1).contiguous()
-        features, children, confidence = self.drafter.guess(features, tokens.flatten(), batch, on.draws)
+        features, children, confidence = self.drafter.guess(features, tokens.flatten(), batch, on.draws, depth)
 
         confidence = confidence.nan_to_num(0, 0, 0).view(batch_size, count, GUESSES)
         chance = calibrated(confidence.flatten(1), on.calibration_table[:batch_size, min(depth, 1)]).view_as(confidence)

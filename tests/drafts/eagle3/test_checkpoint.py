@@ -75,7 +75,7 @@ def test_an_old_style_checkpoint_with_no_card_gets_the_right_taps(target, publis
 
 @pytest.mark.parametrize(
     "change",
-    [{"norm_before_fc": True}, {"fc_norm": True}, {"num_hidden_layers": 2}, {"speculators_model_type": "dflash"}],
+    [{"attention_bias": True}, {"num_hidden_layers": 2}, {"speculators_model_type": "peagle"}],
     ids=str,
 )
 def test_what_cannot_be_honoured_is_refused_by_name(published, change):
@@ -85,9 +85,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(published, change):
 
 
 def test_a_weight_that_would_be_ignored_is_refused(published):
-    extra = {"midlayer.self_attn.q_norm.weight": torch.ones(16)}
+    extra = {"midlayer.self_attn.sinks": torch.ones(16)}
     save_file(load_file(published / "model.safetensors") | extra, published / "model-2.safetensors")
-    with pytest.raises(UserError, match="q_norm"):
+    with pytest.raises(UserError, match="sinks"):
         load_head(published)
 
 

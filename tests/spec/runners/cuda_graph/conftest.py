@@ -13,6 +13,7 @@ from draftwood.spec.speculation.costs import StepCosts
 from draftwood.verify_kernels.reference import ReferenceAttention, ReferenceKernels
 from draftwood.verify_kernels.triton.backend import TritonKernels
 from draftwood.verify_kernels.triton.cache import TritonCache
+from tests.drafts.published import block_draft
 from tests.engines import make_engine
 from tests.models import tiny_model
 from tests.spec.runners.cuda_graph import tape
@@ -60,6 +61,11 @@ def head(folder, tmp_path_factory):
     place = tmp_path_factory.mktemp("head")
     save_head(random_head(Checkpoint.open(folder)), place)
     return str(place)
+
+
+@pytest.fixture(scope="session")
+def block(tmp_path_factory):
+    return block_draft(tmp_path_factory.mktemp("block"), markov_rank=8)
 
 
 @pytest.fixture(scope="session")

@@ -15,15 +15,15 @@ from draftwood.verify_kernels.triton.device import DeviceProperties
 from tests.devices import MixedDevices, OneDevice, check_one_device
 from tests.engines import answer, drive
 
-DRAFTS = ["off", "lookup", "head", "model"]
+DRAFTS = ["off", "lookup", "head", "block", "model"]
 
 
 @pytest.fixture(params=DRAFTS)
-def draft(request, head, folder):
-    return {"head": head, "model": folder}.get(request.param, request.param)
+def draft(request, head, block, folder):
+    return {"head": head, "block": block, "model": folder}.get(request.param, request.param)
 
 
-@pytest.mark.parametrize("draft", ["lookup", "head", "model"], indirect=True)
+@pytest.mark.parametrize("draft", ["lookup", "head", "block", "model"], indirect=True)
 def test_start_up_captures_every_graph_that_requests_need(padded, reference, draft):
     engine = padded(draft=draft, max_num_seqs=2, max_step_rows=64, tree_rows=4, capture=True)
     captured = set(engine.runner.graphed.graphs.replays)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from draftwood.drafts.eagle3 import vocabulary
+from draftwood.drafts import vocabulary
 from draftwood.spec.scheduling.request import Request, SamplingParams
 from draftwood.spec.speculation.drafter import Proposal
 from draftwood.spec.speculation.tree import Tree
@@ -11,13 +11,15 @@ from tests.drafters import RightDrafter, Scripted
 from tests.engines import answer, drive, make_engine
 
 
-@pytest.mark.parametrize("temperature", [0, 0.7])
+@pytest.mark.parametrize(("kind", "temperature"), [("head", 0), ("head", 0.7), ("block", 0)])
 @torch.inference_mode()
-def test_the_head_guesses_on_the_device_what_it_does_on_the_host(padded, reference, folder, head, temperature):
+def test_a_draft_guesses_on_the_device_what_it_does_on_the_host(
+    padded, reference, folder, head, block, kind, temperature
+):
     request = Request(
         id="a", prompt=list(range(3, 23)), max_tokens=30, sampling=SamplingParams(temperature=temperature)
     )
-    settings, right = {"draft": head, "lookup": False, "tree_rows": 4}, RightDrafter({})
+    settings, right = {"draft": head if kind == "head" else block, "lookup": False, "tree_rows": 4}, RightDrafter({})
     right.answers["a"] = answer(reference, request).tokens
     device, host = padded(**settings), make_engine(folder, backend="reference", **settings)
     device.drafter_set.drafters.append(right)

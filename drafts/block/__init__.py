@@ -1,0 +1,1 @@
+"""Block drafters, DFlash and DSpark: one pass over a token and some masks scores every depth of a tree."""

@@ -1,0 +1,61 @@
+"""A model's own layer for multi-token prediction (MTP), run as a head."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from draftwood.drafts.vocabulary import Vocabulary, frequent_rows
+from draftwood.spec.models.architecture import MtpConfig
+from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.models.layers.loader import WeightLoader
+from draftwood.spec.models.model import Model, Tokens
+from draftwood.verify_kernels.batch import Batch
+from draftwood.verify_kernels.interface import Block, Pick, Sublayer
+
+
+def mtp_of(target: Checkpoint) -> MtpConfig | None:
+    """transformers drops these weights, so a fine-tune that it saved has none."""
+    mtp = target.architecture.mtp
+    return mtp if mtp and target.base.has(mtp.fc.weight) else None
+
+
+class MtpModel:
+    """Its features are hidden states after a last norm: the target's at first, and then its own."""
+
+    def __init__(self, config: MtpConfig, target: Model, max_len: int, quantize: str) -> None:
+        self.kernels, self.embedding, shape = target.kernels, target.embedding, target.architecture
+        self.aux_layers: tuple[int, ...] = (shape.layers,)
+        self.feature_size = shape.hidden_size
+        loader = WeightLoader(target.checkpoint.base, self.kernels, max_len, quantize)
+        norms = shape.norm, config.token_norm, config.hidden_norm, config.norm
+        self.target_norm, self.token_norm, self.feature_norm, self.last_norm = map(loader.norm, norms)
+        self.fc = loader.linear(config.fc, fp32_output=True)
+        self.mixer, self.feed_forward = config.mixer.load(loader), config.feed_forward.load(loader)
+        self.spec = replace(self.mixer.spec, first_key=1)
+        order = list(range(shape.vocab_size))  # tokenizers number their merges roughly by frequency
+        rows = target.checkpoint.output_weight()
+        self.vocabulary = Vocabulary(rows, order, frequent_rows(shape), self.last_norm, self.kernels, quantize)
+
+    def page_bytes(self, kv_dtype: str) -> int:
+        return self.kernels.page_bytes(self.spec.kv_heads, self.spec.head_dim, kv_dtype)
+
+    def allocate(self, pages: int, kv_dtype: str = "auto") -> None:
+        self.cache = self.kernels.kv_cache(1, pages, self.spec.kv_heads, self.spec.head_dim, kv_dtype)
+        self.attention, mlp = self.cache.attention(0, self.spec), self.feed_forward
+        mixer = Sublayer(self.mixer.qkv, self.attention, self.mixer.out)
+        self.block = self.kernels.fuse([Block(mixer, Sublayer(mlp.project, None, mlp.out))])
+
+    def features(self, states: list[Tensor], rows: list[int] | None = None) -> Tensor:
+        return self.kernels.gather(Pick(states[0], rows, self.target_norm)).float()
+
+    def inputs(self, features: Tensor, tokens: Tokens) -> Tensor:
+        picks = Pick(self.embedding, tokens, self.token_norm), Pick(features, None, self.feature_norm)
+        return self.fc(self.kernels.gather(*picks))
+
+    def remember(self, features: Tensor, tokens: Tokens, batch: Batch) -> None:
+        self.attention.store(self.spec.keys_and_values(self.mixer.qkv(self.inputs(features, tokens))), batch)
+
+    def __call__(self, features: Tensor, tokens: Tokens, batch: Batch) -> tuple[Tensor, Tensor]:
+        x = self.inputs(features, tokens)
+        self.block(x, x, batch)
+        return self.kernels.rms_norm(x, self.last_norm).float(), self.vocabulary.linear(x)
