@@ -37,7 +37,7 @@ class Workload:
 
 def weight_bytes(model: Model) -> int:
     ops = [op for block in model.stack.blocks for op in (*block.mixer.ops, *block.feed_forward.ops)]
-    return sum(op.nbytes for op in (*ops, model.lm_head) if isinstance(op, TritonLinear))
+    return sum(op.nbytes for op in (*ops, model.output_layer) if isinstance(op, TritonLinear))
 
 
 @torch.inference_mode()

@@ -71,7 +71,7 @@ def random_weight(name: str, shape: tuple[int, ...], device: torch.device) -> Te
     if device.type == "meta" or len(shape) == 1:
         return torch.ones(shape, device=device)
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-    return torch.randn(shape, device=device, generator=generator).mul_(shape[1] ** -0.5)
+    return torch.randn(shape, device=device, generator=generator).mul_(shape[-1] ** -0.5)
 
 
 @dataclass
@@ -91,9 +91,8 @@ class RandomCheckpoint(Checkpoint):
         return frozenset()
 
     def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Tensor:
-        return random_weight(name if expert is None else f"{name}.{expert}", shape, torch.device(self.device)).to(
-            self.architecture.dtype
-        )
+        name = name if expert is None else f"{name}.{expert}"
+        return random_weight(name, shape, torch.device(self.device)).to(self.architecture.dtype)
 
 
 def random_head(target: Checkpoint, device: torch.device | str = "cpu") -> Eagle3Checkpoint:

@@ -8,10 +8,12 @@ import torch
 
 from draftwood.evals.selftest.generation import generation_error
 from draftwood.evals.selftest.kernels import attention_error, linear_error, sampling_error
-from draftwood.verify_kernels.interface import Kernels
+from draftwood.evals.selftest.layers import block_attention_error, experts_error, gated_delta_error, norm_error
+from draftwood.verify_kernels.interface import GELU_TANH, Activation, Kernels
 
 ROUNDING = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 QUANTISING = {"int8": 0.02, "fp8": 0.05, "int4": 0.2}
+CLAMPED = Activation(slope=1.702, limit=1.5, up_offset=1.0)
 LATE_WINDOW = {"window": 140, "late_window": 70}
 ROLES = {
     "qkv": "norm, product and bias",
@@ -44,6 +46,13 @@ def checks(kernels: Kernels) -> Iterator[Check]:
     yield Check("the same with no RoPE and a late window", rounding, partial(attention, rotates=False, **LATE_WINDOW))
     yield Check("int8 KV cache", 0.03 + rounding, partial(attention, kv_dtype="int8"))
     yield Check("fp8 KV cache", 0.09 + rounding, partial(attention, kv_dtype="fp8"))
+    yield Check("sinks, gates, shared keys and blocks", rounding, partial(block_attention_error, kernels))
+    yield Check("a norm by itself", rounding, partial(norm_error, kernels))
+    experts = partial(experts_error, kernels)
+    yield Check("experts with biases and a clamp", rounding, partial(experts, 3, activation=CLAMPED))
+    yield Check("GELU experts, one of them shared", rounding, partial(experts, 70, 1, GELU_TANH))
+    yield Check("int8 experts", 2 * QUANTISING["int8"] + rounding, partial(experts, 13, quantize="int8"))
+    yield Check("gated delta, its trees and commit", rounding, partial(gated_delta_error, kernels))
     yield Check("sampling and ranking", 0.0, partial(sampling_error, kernels))
     yield Check("generation, drafted by a head", 8 * rounding, partial(generation_error, kernels, "head"))
     yield Check("generation, drafted by a model", 8 * rounding, partial(generation_error, kernels, "itself"))

@@ -1,4 +1,4 @@
-"""Build every variant of every kernel, by stepping a model of the 8B shape on a GPU that is not there."""
+"""Build every variant of every kernel, by stepping models of about the 8B shape on a GPU that is not there."""
 
 import torch
 
@@ -17,12 +17,22 @@ from draftwood.verify_kernels.triton.offline import OfflineDevice
 
 LLAMA, NO_ROPE = {"model_type": "llama"}, {"model_type": "smollm3", "no_rope_layers": [0]}
 NORMED = {"model_type": "qwen3", "attention_bias": True}  # norms on q and k, and biases
+EXPERTS = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
+HYBRID = {
+    "model_type": "qwen3_5_moe_text",
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+}
+SINKS = {"model_type": "gpt_oss", "head_dim": 64, "num_attention_heads": 64}
+WIDE_HEADS = {"model_type": "gemma4_text", "num_attention_heads": 16, "hidden_size_per_layer_input": 0}  # of 512
 SETTINGS = (  # weights, KV cache and family
     ("none", "auto", LLAMA),
     ("none", "fp8", NORMED),
     ("fp8", "auto", NO_ROPE),
     ("int8", "fp8", NORMED),
-    ("int4", "auto", LLAMA),
+    ("int4", "auto", SINKS | EXPERTS),
+    ("none", "auto", HYBRID | EXPERTS),
+    ("int8", "auto", WIDE_HEADS),
 )
 CASES = (Case(1, 1, 512), Case(1, 64, 512), Case(1, 512, 0))  # one for each size of tile
 MAX_LEN = 1024
@@ -33,7 +43,7 @@ def build_variants(gpu: OfflineDevice, dtype: torch.dtype) -> None:
     """Meta tensors have no values, so this also fails if a pass tries to read one."""
     kernels = TritonKernels("meta", dtype, gpu)
     for quantize, kv_dtype, family in SETTINGS:
-        settings = LLAMA_8B | family | {"num_hidden_layers": 1, "dtype": dtype}
+        settings = LLAMA_8B | {"num_hidden_layers": 1, "dtype": dtype} | family
         checkpoint = RandomCheckpoint.shaped(settings, kernels.device)
         model = load_model(checkpoint, kernels, MAX_LEN, quantize)
         head = HeadDrafter(Eagle3Model(random_head(checkpoint, kernels.device), model, MAX_LEN, "none"), 4)

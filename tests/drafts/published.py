@@ -1,4 +1,4 @@
-"""Random block drafts and MTP layers, in the files that their publishers write, and what the engine guesses with them."""
+"""Random block drafts and MTP layers, as their publishers write them, and what the engine guesses with them."""
 
 import json
 from pathlib import Path

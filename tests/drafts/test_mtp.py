@@ -40,7 +40,7 @@ def test_speculators_reads_the_same_layer_to_the_same_guess(tmp_path):
 
     add_mtp_layer(target := tiny_family(tmp_path / "target", "qwen3.5"))
     tokens, found = guesses_along_a_chain(target, "auto", 1)
-    model, states = their_states(target, [*tokens, 0])
+    states = their_states(target, [*tokens, 0])[1]
     MTPConverter().convert(target, tmp_path / "converted", target, num_speculative_steps=1)
     with torch.compiler.set_stance("force_eager"):
         theirs = mtp.MTPDraftModel.from_pretrained(tmp_path / "converted").float()

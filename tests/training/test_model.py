@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from draftwood.drafts.card import EMBEDDING
 from draftwood.drafts.eagle3.checkpoint import load_head, save_head
-from draftwood.drafts.head_drafter import Eagle3Model
+from draftwood.drafts.eagle3.model import Eagle3Model
 from draftwood.drafts.loader import build_engine
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.models.checkpoint import Checkpoint

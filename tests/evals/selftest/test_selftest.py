@@ -70,7 +70,7 @@ def test_every_kernel_compiles_within_shared_memory(target):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     source = "".join(file.read_text() for file in Path(triton.__file__).parent.glob("*.py"))
-    launched = set(re.findall(r"card\.launch\(\s*_(\w+)", source))
+    launched = set(re.findall(r"gpu\.launch\(\s*_(\w+)", source))
     assert set(re.search(r"variants of (.*)", result.stdout)[1].split(", ")) == launched
 
 

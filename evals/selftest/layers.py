@@ -1,0 +1,108 @@
+"""The layers that Llama lacks, beside the reference. A function returns its error: 0 is a perfect match."""
+
+import random
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from draftwood.evals.selftest.kernels import REFERENCE, moved, random_norm, random_tree, relative_error, rope_table
+from draftwood.verify_kernels.batch import Batch, Rows
+from draftwood.verify_kernels.interface import (
+    SILU,
+    Activation,
+    AttentionSpec,
+    ExpertsSpec,
+    ExpertWeights,
+    GatedDeltaSpec,
+    Kernels,
+    Norm,
+)
+
+
+def norm_error(kernels: Kernels, rows: int = 13, width: int = 200) -> float:
+    torch.manual_seed(0)
+    norm, x, residual = random_norm(width), torch.randn(rows, width), torch.randn(rows, width)
+
+    def run(on: Kernels) -> Tensor:
+        op, placed = on.norm(Norm(norm.weight.to(on.device), norm.eps)), x.to(on.device)
+        return torch.cat([op(placed).float(), op(placed, residual.to(on.device, copy=True))])
+
+    return relative_error(run(kernels), run(REFERENCE))
+
+
+def experts_error(
+    kernels: Kernels, rows: int, shared: int = 0, activation: Activation = SILU, quantize: str = "none"
+) -> float:
+    """With a shared expert, the softmax is over all the others. Without, it is over the chosen, which have biases."""
+    torch.manual_seed(rows)
+    spec, hidden, inner = ExpertsSpec(6, 2, not shared, shared, activation), 160, 72
+
+    def weight(outputs: int, inputs: int) -> Tensor:
+        return (torch.randn(outputs, inputs) / inputs**0.5).to(kernels.dtype)
+
+    biases = [() if shared else (torch.randn(2 * inner), torch.randn(hidden)) for _ in range(spec.routed + shared)]
+    weights = [ExpertWeights(weight(2 * inner, hidden), weight(hidden, inner), *own) for own in biases]
+    router = torch.eye(spec.routed + bool(shared), hidden)  # so that no rounding changes a row's experts
+    x = torch.randn(rows, hidden).to(kernels.dtype).float()
+
+    def run(on: Kernels, scheme: str) -> Tensor:
+        return on.experts(spec, on.linear(router, fp32_output=True), weights, scheme)(x.to(on.device))
+
+    return relative_error(run(kernels, quantize), run(REFERENCE, "none"))
+
+
+def gated_delta_error(kernels: Kernels, trees: tuple[tuple[int, int], ...] = ((21, 12), (1, 1), (2, 5))) -> float:
+    """A prompt for each (context, rows), a tree on it, and a token after each tree's last path has been committed."""
+    torch.manual_seed(0)
+    rng, heads, key_dim, value_dim = random.Random(0), 4, 32, 48
+    conv = torch.randn(4, 4 * key_dim + heads * value_dim) / 2
+    spec = GatedDeltaSpec(2, heads, key_dim, value_dim, conv, torch.rand(heads), torch.randn(heads), random_norm(48))
+    passes: list[list[Rows]] = [[], [], []]
+    paths = []
+    for slot, (context, rows) in enumerate(trees):
+        pages, branches = range(8), random_tree(rows, rng)
+        paths.append(branches[-1])
+        passes[0].append(Rows.chain(pages, 0, context, slot))
+        passes[1].append(Rows(pages, [context] * rows, branches, slot))
+        passes[2].append(Rows.chain(pages, context + paths[-1].bit_count(), 1, slot))
+    inputs = [torch.randn(sum(len(rows.trunks) for rows in batch), spec.inputs) for batch in passes]
+
+    def run(on: Kernels) -> Tensor:
+        tensors = {name: getattr(spec, name).to(on.device) for name in ("conv", "decay_rates", "dt_bias")}
+        norm = spec.norm._replace(weight=spec.norm.weight.to(on.device))
+        layer = on.gated_delta(replace(spec, **tensors, norm=norm), len(trees))
+        layer.states.fill_(torch.nan)
+        placed = ((x.to(on.device), Batch.of(rows, on.device)) for x, rows in zip(inputs, passes, strict=True))
+        prompts, tree, token = placed
+        results = [layer(*prompts), layer(*tree)]
+        layer.commit(tree[1], torch.tensor(paths, device=on.device))
+        return torch.cat([*results, layer(*token)])
+
+    return relative_error(run(kernels), run(REFERENCE))
+
+
+def block_attention_error(kernels: Kernels, context: int = 70, rows: int = 8) -> float:
+    """A prompt and a bidirectional block on it, with sinks and an output gate, and a layer that shares their keys."""
+    torch.manual_seed(0)
+    heads, kv_heads, head_dim, pages = 4, 2, 64, range(8)
+    rope, sinks, scales, v_norm = (
+        rope_table(128, head_dim),
+        torch.randn(heads) + 2,
+        torch.rand(128) + 1,
+        random_norm(64),
+    )
+    passes = Rows.chain(pages, 0, context), Rows.chain(pages, context, rows)._replace(bidirectional=True)
+    inputs = [torch.randn(len(own.trunks), 2 * (heads + kv_heads) * head_dim) for own in passes]
+
+    def run(on: Kernels) -> Tensor:
+        cache, device, results = on.kv_cache(1, len(pages), kv_heads, head_dim), on.device, []
+        plain = AttentionSpec(heads, kv_heads, head_dim, rope.to(device), query_scales=scales.to(device))
+        first = replace(plain, sinks=sinks.to(device), v_norm=moved(v_norm, device), output_gate=True)
+        for x, own in zip(inputs, passes, strict=True):
+            batch, queries = Batch.of([own], device), x[:, : heads * head_dim].contiguous().to(device)
+            results.append(cache.attention(0, first)(x.to(device), batch))
+            results.append(cache.attention(0, replace(plain, shares_kv=True))(queries, batch))
+        return torch.cat(results)
+
+    return relative_error(run(kernels), run(REFERENCE))
