@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import TypeVar
 
 from draftwood.server.call import Call
+from draftwood.server.draft_control import DraftControl, Learning
 from draftwood.server.engine_client.backend import Backend
 from draftwood.server.health import Health, unavailable
 from draftwood.server.http.connections import BodyBudget
@@ -28,12 +29,15 @@ MIN_PREPARING = 16  # requests that may be in preparation, however short the que
 
 
 class Service:
-    def __init__(self, config: ServerConfig, backend: Backend, capture: Capture | None = None) -> None:
+    def __init__(
+        self, config: ServerConfig, backend: Backend, capture: Capture | None = None, learning: Learning | None = None
+    ) -> None:
         self.config, self.backend, self._capture = config, backend, capture
         self.started = int(time.time())
         self.health = Health(backend, self._count_admitted)
         self.metrics = Metrics(config.served_model_name[0], self._count_admitted)
         self.monitor = Monitor(model=config.served_model_name[0], wandb_project=config.wandb)
+        self.drafts = DraftControl(backend, self.metrics, self.monitor, learning)
         self.bodies = BodyBudget()
         self._processor: InputProcessor | None = None
         self._calls: set[Call] = set()
@@ -49,6 +53,8 @@ class Service:
         self.health.note_progress()
         self.metrics.on_ready(info)
         self.monitor.start(info)
+        self.drafts.on_ready(info)
+        self._publish_load()
 
     def on_step(self, stats: StepStats) -> None:
         self.health.note_progress()
@@ -158,6 +164,7 @@ class Service:
 
     def _publish_load(self) -> None:
         self.monitor.on_load(self.metrics.load())
+        self.drafts.set_busy(bool(self._calls))
 
     def _record(self, call: Call, timings: Timings) -> None:
         self.metrics.on_request(timings, call.choices)

@@ -9,7 +9,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from typing import Any
 from draftwood.commands.cluster_flags import add_cluster_flags, cluster_config
 from draftwood.commands.config_file import fill_from_file
 from draftwood.commands.engine_flags import add_engine_flags, engine_settings
+from draftwood.commands.learn_flags import add_learn_flags, learn_config
 from draftwood.commands.vllm_flags import add_vllm_flags
 from draftwood.server.cluster.launch import launch
 from draftwood.server.engine_client.backend import Backend
@@ -31,6 +32,9 @@ from draftwood.spec.errors import UserError
 from draftwood.spec.models.sources import tokenizer_source
 from draftwood.spec.text.tokenizer import Tokenizer
 from draftwood.training.data.traffic import TrafficWriter
+from draftwood.training.online.folder import LearnFolder
+from draftwood.training.online.host import LearningHost, open_tap
+from draftwood.training.online.settings import LearnConfig
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--wandb", metavar="PROJECT", help="log acceptance, throughput and latency to this W&B project")
     add("--capture", type=Path, metavar="DIR", help="record prompts and completions here, for `draftwood distill`")
     add("--capture-max-mb", type=float, metavar="MB", help=f"stop recording at this size (default: {CAPTURE_MAX_MB})")
+    add_learn_flags(parser)
     add_cluster_flags(parser)
     add_vllm_flags(parser)
 
@@ -73,15 +78,19 @@ def run(args: argparse.Namespace) -> None:
         fill_from_file(args, args.config, add_arguments)
     engine = EngineConfig(**engine_settings(args))
     config = server_config(args, engine)
-    with listen(config.host, config.port) as listener, open_capture(args, engine) as capture:
+    learn = learn_config(args, engine)
+    with (
+        listen(config.host, config.port) as listener,
+        open_capture(args, engine) as capture,
+        LearnFolder(learn.folder).held() if learn else nullcontext(),
+    ):
         from draftwood.server.http.lifecycle import serve  # slow, so after the mistakes that can be reported at once
 
         for note in args.notes:
             log.info("%s", note)
+        backend, learning = choose_backend(args, engine, learn), LearningHost(learn) if learn else None
         tokenizer = partial(load_tokenizer, engine, args.chat_template, bool(args.allow_special_tokens))
-        asyncio.run(
-            serve(config, listener, choose_backend(args, engine), partial(pin_commits, engine), tokenizer, capture)
-        )
+        asyncio.run(serve(config, listener, backend, partial(pin_commits, engine), tokenizer, capture, learning))
 
 
 def server_config(args: argparse.Namespace, engine: EngineConfig) -> ServerConfig:
@@ -95,11 +104,11 @@ def server_config(args: argparse.Namespace, engine: EngineConfig) -> ServerConfi
     return ServerConfig(**settings)
 
 
-def choose_backend(args: argparse.Namespace, engine: EngineConfig) -> Backend:
+def choose_backend(args: argparse.Namespace, engine: EngineConfig, learn: LearnConfig | None) -> Backend:
     if (cluster := cluster_config(args)).needs_ray:
         port = ServerConfig.port if args.port is None else args.port
         return launch(cluster, engine, f"draftwood-{socket.gethostname()}-{port or os.getpid()}")
-    return Supervisor(partial(load_engine, engine))
+    return Supervisor(partial(load_engine, engine), partial(open_tap, learn) if learn else None)
 
 
 @contextmanager

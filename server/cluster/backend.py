@@ -17,6 +17,7 @@ from draftwood.server.cluster.reports import Report, ReportServer
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.server.engine_client.backend import Deliver
 from draftwood.server.engine_client.resumption import ResumableRequest
+from draftwood.server.engine_client.wire import ReplaceDraft
 from draftwood.server.protocol.errors import ApiError
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
@@ -30,6 +31,8 @@ MAX_STRIKES = 6  # replicas that may be lost under one request before it gets an
 
 class Cluster:
     """A `Backend`."""
+
+    on_problem: Callable[[str], None]  # replicas have no tap
 
     def __init__(self, cluster: ClusterConfig, engine: EngineConfig, resources: dict[str, int], name: str) -> None:
         self._report_server = ReportServer(ray.util.get_node_ip_address())
@@ -63,6 +66,9 @@ class Cluster:
     def abort(self, request_id: str) -> None:
         if request_id in self._open:
             self._close(request_id).cancel()
+
+    async def replace_draft(self, order: ReplaceDraft) -> ModelInfo:
+        raise UserError("replicas take a new draft only when they start")
 
     def _close(self, request_id: str) -> asyncio.Task[None]:
         entry, task = self._open.pop(request_id)

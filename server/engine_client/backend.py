@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NoReturn, Protocol
 
+from draftwood.server.engine_client.wire import ReplaceDraft
 from draftwood.spec.outputs import Output, StepStats
 from draftwood.spec.scheduling.request import ModelInfo, Request
 
@@ -13,6 +14,7 @@ Deliver = Callable[[Output | Exception], None]
 
 class Backend(Protocol):
     ready: bool  # loaded and warm, so that new requests may be admitted
+    on_problem: Callable[[str], None]  # the front end sets it, to hear from the engine's tap
 
     async def run(self, on_ready: Callable[[ModelInfo], None], on_step: Callable[[StepStats], None]) -> NoReturn:
         """Start, and stay up until cancelled. Raise `UserError` if that cannot be done."""
@@ -22,3 +24,6 @@ class Backend(Protocol):
 
     def abort(self, request_id: str) -> None:
         """Never blocks, and nothing is delivered afterwards. `deliver` may call it. An unknown id is ignored."""
+
+    async def replace_draft(self, order: ReplaceDraft) -> ModelInfo:
+        """Raise `UserError` if the old draft stays."""

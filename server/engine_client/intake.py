@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from draftwood.server.engine_client.tap import Tap
 from draftwood.server.engine_client.wire import Abort, Refusal
 from draftwood.spec.errors import RequestError
 from draftwood.spec.scheduling.request import Request
@@ -16,8 +17,8 @@ ADDING_S = 0.05  # between two steps; a thousand choices of a long prompt take s
 
 
 class Intake:
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+    def __init__(self, engine: "Engine", tap: Tap | None = None) -> None:
+        self._engine, self._tap = engine, tap
         self.pending: dict[str, tuple[Request, Future[Any] | None]] = {}  # each with its grammar's compilation
 
     def take(self, message: Request | Abort) -> None:
@@ -36,7 +37,7 @@ class Intake:
                 continue
             del self.pending[request.id]
             try:
-                self._engine.add(request)
+                self._engine.add(self._tap.admit(request) if self._tap else request)
             except RequestError as error:
                 yield Refusal(request.id, error)
             if time.monotonic() > end_s:

@@ -4,12 +4,13 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from draftwood.server.engine_client.backend import Deliver
 from draftwood.server.engine_client.process import Link, engine_process
 from draftwood.server.engine_client.resumption import ResumableRequest
-from draftwood.server.engine_client.wire import Abort, Refusal
+from draftwood.server.engine_client.tap import Tap
+from draftwood.server.engine_client.wire import Abort, DraftReplaced, Problem, Refusal, ReplaceDraft, Start
 from draftwood.server.protocol.errors import ApiError
 from draftwood.spec.errors import UserError
 from draftwood.spec.models import hub
@@ -25,14 +26,17 @@ WATCH_S, MAX_SILENT_WATCHES = 10.0, 30  # long enough for a first step that comp
 class Supervisor:
     """A `Backend`. Either one suspect runs alone, or there is none and every request is in the engine."""
 
-    def __init__(self, build: Callable[[], object]) -> None:
-        """`build` is pickled, and called in the new process for its engine."""
+    def __init__(self, build: Callable[[], object], open_tap: Callable[[Any], Tap] | None = None) -> None:
+        """Both are pickled, and called in the new process: `build` for its engine, and `open_tap` with that."""
         self.ready = False
-        self._build = build
+        self.on_problem: Callable[[str], None] = log.warning
+        self._start = Start(hub.commits, build, open_tap, restart=False)
+        self._replacing = asyncio.Lock()
+        self._replaced: asyncio.Future[DraftReplaced | None] | None = None
         self._unfinished: dict[str, ResumableRequest] = {}  # by request id, oldest first
         self._in_engine: dict[str, ResumableRequest] = {}  # by attempt id
         self._alone: ResumableRequest | None = None
-        self._outbox: list[Request | Abort] = []
+        self._outbox: list[Request | Abort | ReplaceDraft] = []
         self._link: Link
 
     async def run(self, on_ready: Callable[[ModelInfo], None], on_step: Callable[[StepStats], None]) -> NoReturn:
@@ -55,14 +59,26 @@ class Supervisor:
         if (entry := self._unfinished.pop(request_id, None)) is not None:
             self._withdraw(entry)
 
+    async def replace_draft(self, order: ReplaceDraft) -> ModelInfo:
+        async with self._replacing:
+            reply = None
+            if self.ready:
+                self._replaced = asyncio.get_running_loop().create_future()
+                self._post(order)
+                reply = await self._replaced
+        if reply is None or reply.error:
+            raise UserError(reply.error if reply else "the engine is restarting")
+        return reply.info
+
     async def _live_once(self) -> UserError | None:
         """Run one process until it dies. Return why, if it never got as far as serving."""
         self._failure: UserError | None = None
         async with engine_process(self._on_message) as (process, self._link):
-            self._link.send((hub.commits, self._build))
+            self._link.send(self._start._replace(commits=hub.commits))
             await self._wait_for_death()
             served, self.ready = self.ready, False
             self._blame()
+            self._on_replaced(None)
         ending = f"signal {-process.returncode}" if process.returncode < 0 else f"status {process.returncode}"
         if not served:
             return self._failure or UserError(f"the engine ended with {ending} while loading; is there enough memory?")
@@ -80,7 +96,7 @@ class Supervisor:
             self._silent_watches += bool(self._in_engine)
         log.error("the engine has not finished a step for %g s", WATCH_S * MAX_SILENT_WATCHES)
 
-    def _on_message(self, message: Step | Refusal | ModelInfo | UserError) -> None:
+    def _on_message(self, message: Step | Refusal | ModelInfo | DraftReplaced | Problem | UserError) -> None:
         if isinstance(message, Step):
             self._silent_watches = 0
             self._on_step(message.stats)
@@ -89,11 +105,19 @@ class Supervisor:
         elif isinstance(message, Refusal):
             self._on_output(message.request_id, message.error)
         elif isinstance(message, ModelInfo):
-            self.ready = True
+            self.ready, self._start = True, self._start._replace(restart=True)
             self._resume()
             self._on_ready(message)
+        elif isinstance(message, DraftReplaced):
+            self._on_replaced(message)
+        elif isinstance(message, Problem):
+            self.on_problem(message.text)
         else:
             self._failure = message
+
+    def _on_replaced(self, reply: DraftReplaced | None) -> None:
+        if self._replaced and not self._replaced.done():
+            self._replaced.set_result(reply)
 
     def _on_output(self, attempt_id: str, output: Output | Exception) -> None:
         if (entry := self._in_engine.get(attempt_id)) is None:
@@ -110,7 +134,7 @@ class Supervisor:
         self._post(entry.next_attempt())
         self._in_engine[entry.attempt_id] = entry
 
-    def _post(self, message: Request | Abort) -> None:
+    def _post(self, message: Request | Abort | ReplaceDraft) -> None:
         """One turn of the event loop makes one pickle, in which all that a request's choices share appears once."""
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)

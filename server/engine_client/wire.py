@@ -1,12 +1,23 @@
 """Messages between the front end and its own engine process, on a private socket pair.
 
-To the engine go the hub's commits with its builder, then lists of `Request`s and `Abort`s. Back come `ModelInfo` or a
-`UserError`, then one `Step` a step, and a `Refusal` for each request that it would not add.
+To the engine goes a `Start`, then lists of `Request`s, `Abort`s and `ReplaceDraft`s. Back come `ModelInfo` or a
+`UserError`, then one `Step` a step, a `Refusal` for each request that it would not add, a `DraftReplaced` for each
+`ReplaceDraft`, and any `Problem` of its tap.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from draftwood.server.engine_client.tap import Tap
 from draftwood.spec.errors import RequestError
+from draftwood.spec.scheduling.request import ModelInfo
+
+
+class Start(NamedTuple):
+    commits: dict[Any, Any]  # the hub's, as the front end has pinned them
+    build: Callable[[], Any]  # returns the engine
+    open_tap: Callable[[Any], Tap] | None  # takes the engine
+    restart: bool  # a tap that cannot be opened stops only a first start
 
 
 class Abort(NamedTuple):
@@ -16,3 +27,17 @@ class Abort(NamedTuple):
 class Refusal(NamedTuple):
     request_id: str
     error: RequestError
+
+
+class ReplaceDraft(NamedTuple):
+    source: str | None  # a head that was trained on from the serving one; None reads the configured draft again
+    words: str | None  # that describe it
+
+
+class DraftReplaced(NamedTuple):
+    info: ModelInfo
+    error: str | None  # why the old draft stays
+
+
+class Problem(NamedTuple):
+    text: str

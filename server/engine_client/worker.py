@@ -1,14 +1,19 @@
 """The engine's process. It ends when the front end closes the socket, and any exception ends it too."""
 
 import gc
+import select
 import signal
 import socket
 import sys
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from itertools import chain
+from typing import TYPE_CHECKING, NoReturn
 
+from draftwood.server.engine_client.draft_swap import DraftSwap
 from draftwood.server.engine_client.intake import Intake
+from draftwood.server.engine_client.tap import Tap
+from draftwood.server.engine_client.wire import Problem, ReplaceDraft, Start
 from draftwood.server.logs import configure_logging
 from draftwood.spec.channel import Channel
 from draftwood.spec.config import EngineConfig
@@ -20,7 +25,7 @@ from draftwood.verify_kernels.errors import UnsupportedError
 if TYPE_CHECKING:
     from draftwood.spec.engine import Engine
 
-COMPILE_POLL_S = 0.002
+POLL_S = 0.002  # while a thread compiles a grammar or reads a draft
 
 
 def load_engine(config: EngineConfig) -> "Engine":
@@ -33,10 +38,11 @@ def load_engine(config: EngineConfig) -> "Engine":
 
 
 def work(channel: Channel) -> None:
-    commits, build = channel.receive()
-    hub.commits.update(commits)
+    start: Start = channel.receive()
+    hub.commits.update(start.commits)
     try:
-        engine = build()
+        engine = start.build()
+        tap = open_tap(start, engine, channel)
     except (UserError, UnsupportedError, OSError) as error:
         channel.send(UserError(str(error)))
         return
@@ -44,17 +50,48 @@ def work(channel: Channel) -> None:
     return_freed_memory()  # loading leaves about 100 MB
     gc.freeze()  # or each full collection would walk torch and transformers, and stall every stream
     channel.send(engine.info)
-    intake = Intake(engine)
+    serve(engine, tap, channel)
+
+
+def open_tap(start: Start, engine: "Engine", channel: Channel) -> Tap | None:
+    try:
+        return start.open_tap(engine) if start.open_tap else None
+    except (UserError, OSError) as error:
+        if not start.restart:
+            raise
+        channel.send(Problem(f"cannot record: {error}"))
+        return None
+
+
+def serve(engine: "Engine", tap: Tap | None, channel: Channel) -> NoReturn:
+    def message_arrives(within_s: float) -> bool:
+        return bool(select.select([channel.link], [], [], within_s)[0])
+
+    intake, swap = Intake(engine, tap), None
     while True:
-        for batch in channel.drain(wait=engine.idle and not intake.pending):
-            for message in batch:
+        resting = engine.idle and not intake.pending and swap is None
+        if tap:
+            if resting:
+                tap.use_idle_time(message_arrives)
+            for text in tap.take_problems():
+                channel.send(Problem(text))
+        for message in chain.from_iterable(channel.drain(wait=resting)):
+            if isinstance(message, ReplaceDraft):  # the front end sends one at a time
+                swap = DraftSwap(engine, message)
+            else:
                 intake.take(message)
+        if swap and swap.ready:
+            channel.send(swap.finish())
+            swap = None
         for refusal in intake.add_ready():
             channel.send(refusal)
-        if engine.idle and intake.pending:
-            time.sleep(COMPILE_POLL_S)
-        else:
-            channel.send(engine.step())
+        if engine.idle and (intake.pending or swap):
+            time.sleep(POLL_S)
+            continue
+        step = engine.step()
+        if tap:
+            tap.after_step(step)
+        channel.send(step)
 
 
 def main() -> None:

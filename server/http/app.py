@@ -5,7 +5,7 @@ from litestar.config.cors import CORSConfig
 from litestar.datastructures import State
 from litestar.exceptions import HTTPException
 
-from draftwood.server.http.routes import generation, openapi, status, tokens
+from draftwood.server.http.routes import draft, generation, openapi, status, tokens
 from draftwood.server.http.routes.reading import HttpRequest
 from draftwood.server.protocol.base import Json
 from draftwood.server.protocol.dialects import DIALECTS, dialect_at
@@ -15,7 +15,8 @@ from draftwood.server.telemetry.dashboard.routes import dashboard_routes
 
 
 def build_app(service: Service) -> Litestar:
-    handlers = [*generation.handlers(service.config), *tokens.HANDLERS, *status.HANDLERS, *openapi.HANDLERS]
+    fixed = [*tokens.HANDLERS, *status.HANDLERS, *draft.HANDLERS, *openapi.HANDLERS]
+    handlers = [*generation.handlers(service.config), *fixed]
     return Litestar(
         [*handlers, *dashboard_routes(service.monitor, service.health)],
         state=State({"service": service}),

@@ -13,6 +13,7 @@ from itertools import count
 
 import uvicorn
 
+from draftwood.server.draft_control import Learning
 from draftwood.server.engine_client.backend import Backend
 from draftwood.server.http.app import build_app
 from draftwood.server.http.connections import ACCEPT_BATCH, bounded_protocol, connection_limit
@@ -53,10 +54,12 @@ async def serve(
     pin_commits: Callable[[], None],
     load_tokenizer: Callable[[], Tokenizer],
     capture: Capture | None = None,
+    learning: Learning | None = None,
 ) -> None:
     """Return once a signal has drained the server. Raise `UserError` if the model cannot be served."""
     sys.setswitchinterval(SWITCH_INTERVAL_S)
-    service = Service(config, backend, capture)
+    service = Service(config, backend, capture, learning)
+    backend.on_problem = service.drafts.on_problem
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
@@ -112,6 +115,8 @@ async def run_backend(
         gc.freeze()
         about = f"{name} (kernels: {info.backend}; draft: {info.draft})"
         log.info("listening on %s with %s; the dashboard is at %s/dashboard", url, about, url)
+        if service.drafts.learning:
+            await service.drafts.learning.run()
 
     async def report_progress() -> None:
         progress.info("loading %s", name)

@@ -71,6 +71,8 @@ class Metrics:
     def __init__(self, model: str, count_admitted: Callable[[], int]) -> None:
         disable_created_metrics()  # some scrapers sum every series whose name contains the one they want
         self.responses: Counter[int] = Counter()  # by status
+        self.draft_swaps = self.learning_problems = 0
+        self.learning: Callable[[], dict[str, Any]] | None = None  # its report
         self._model, self._count_admitted = model, count_admitted
         self._info: ModelInfo | None = None
         self._starts = self._transferred = 0
@@ -161,6 +163,21 @@ class Metrics:
         yield self._split("draftwood:responses", "Requests, but for health and metrics.", "status", self.responses)
         yield self._counter("draftwood:transferred_tokens", "Prompt tokens from a prefill pool.", self._transferred)
         yield self._counter("draftwood:engine_restarts", "Engines started after a death.", max(0, self._starts - 1))
+        yield self._counter("draftwood:draft_swaps", "Drafts installed since the start.", self.draft_swaps)
+        if self.learning:
+            yield from self._collect_learning(self.learning())
+
+    def _collect_learning(self, report: dict[str, Any]) -> Iterator[Metric]:
+        yield self._gauge("draftwood:learning_version", "That is serving; 0 is the first draft.", report["version"])
+        yield self._gauge("draftwood:learning_state", "What the learner is doing.", 1, state=report["state"])
+        yield self._gauge("draftwood:learning_requests", "Kept in the buffer.", report["requests"])
+        yield self._counter("draftwood:learning_rounds", "Finished, with or without a new version.", report["rounds"])
+        yield self._counter("draftwood:learning_problems", "Failures and damaged files.", self.learning_problems)
+        text = "A version's tokens per step on held-out requests, over those of the draft before it."
+        gains = GaugeMetricFamily("draftwood:learning_gain", text, labels=["model_name", "version"])
+        for row in report["versions"]:
+            gains.add_metric([self._model, str(row["version"])], row["gain"])
+        yield gains
 
     def _histogram(self, name: str, text: str) -> Histogram:
         buckets = BUCKETS_S if name.endswith("_seconds") else BUCKETS_TOKENS

@@ -151,3 +151,24 @@ def test_a_wrong_model_gives_one_line(tmp_path):
 def test_a_draft_for_another_model_gives_one_line(tmp_path):
     [draft] = (ROOT / "drafts" / "weights").glob("*360*")
     assert "draft" in serve_fails(tiny_model(tmp_path), "--draft", draft).removeprefix("draftwood")
+
+
+@pytest.mark.parametrize(
+    ("flags", "state", "complaint"),
+    [
+        ("--learn-max-mb 5", None, "needs --learn DIR"),
+        ("--learn DIR --learn-max-mb 0", None, "must be above 0"),
+        ("--learn DIR --learn-device tpu", None, "must be cpu, cuda"),
+        ("--learn DIR --draft off", None, "cannot go with --draft off"),
+        ("--learn DIR --replicas 2", None, "works with one engine"),
+        ("--learn DIR/learn.json", "{}", "cannot learn in"),
+        ("--learn DIR", "{", "Delete learn.json; the learned drafts are kept"),
+        ("--learn DIR", '{"format_version": 2}', "upgrade draftwood"),
+    ],
+)
+def test_what_learning_cannot_start_with_gives_one_line(tmp_path, capsys, flags, state, complaint):
+    if state:
+        (tmp_path / "learn.json").write_text(state)
+    assert main(["serve", "--port", "0", *flags.replace("DIR", str(tmp_path)).split()])
+    [line] = capsys.readouterr().err.splitlines()
+    assert complaint in line

@@ -34,3 +34,10 @@ SECTIONS = {
         _chart("KV pool in use", "%", "kv", "used_percent"),
     ],
 }
+# The built-in page has a table of versions in place of these.
+WORKSPACE_SECTIONS = SECTIONS | {
+    "Learning": [
+        _chart("Draft version", "with --learn", "learning", "version"),
+        _chart("Its gain over the one before", "times", "learning", "gain"),
+    ]
+}

@@ -23,6 +23,7 @@ class Monitor:
     def __init__(
         self, model: str, wandb_project: str | None = None, clock: Callable[[], float] = time.monotonic
     ) -> None:
+        self.learning: Callable[[], dict[str, Any]] | None = None  # its report
         self._clock = clock
         self._about: dict[str, Any] = {"model": model}
         self._starts = 0
@@ -60,6 +61,13 @@ class Monitor:
             for name in stats.dropped:
                 self._events.append((self._clock(), f"The drafter {name} failed and was dropped. The log says why."))
 
+    def on_draft(self, words: str) -> None:
+        self._about["draft"] = words
+
+    def on_event(self, text: str) -> None:
+        with self._lock:
+            self._events.append((self._clock(), text))
+
     def on_load(self, load: Load) -> None:
         """It holds until the next call."""
         with self._lock:
@@ -91,6 +99,7 @@ class Monitor:
             "points": points,
             "recent": recent.point(len(windows) * WINDOW_S),
             "recent_s": len(windows) * WINDOW_S,
+            "learning": self.learning() if self.learning else None,
             "now": gauges(self._load),
             "events": [{"ago_s": self._clock() - at_s, "text": text} for at_s, text in reversed(events)],
         }
@@ -120,4 +129,9 @@ class Monitor:
             self._count_load(self._clock())
             tally, since = self._unlogged, self._logged_at
             self._unlogged, self._logged_at = Tally(), self._clock()
-        return tally.point(self._logged_at - since)
+        return tally.point(self._logged_at - since) | (learning_point(self.learning()) if self.learning else {})
+
+
+def learning_point(report: dict[str, Any]) -> Point:
+    newest = report["versions"][-1] if report["versions"] else {"gain": 1.0}
+    return {"learning/version": report["version"], "learning/gain": newest["gain"]}

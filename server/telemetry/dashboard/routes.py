@@ -16,7 +16,7 @@ from draftwood.server.health import Health
 from draftwood.server.telemetry.dashboard.monitor import Monitor
 
 PAGE = Path(__file__).parent / "page"
-SCRIPTS = ("dom.js", "server.js", "charts.js", "tree.js", "playground.js", "main.js")
+SCRIPTS = ("dom.js", "server.js", "charts.js", "learning.js", "tree.js", "playground.js", "main.js")
 
 
 def dashboard_routes(monitor: Monitor, health: Health) -> list[HTTPRouteHandler]:

@@ -4,7 +4,7 @@ import wandb
 import wandb_workspaces.reports.v2 as reports
 import wandb_workspaces.workspaces as workspaces
 
-from draftwood.server.telemetry.dashboard.charts import SECTIONS
+from draftwood.server.telemetry.dashboard.charts import WORKSPACE_SECTIONS
 from draftwood.server.telemetry.dashboard.wandb_logger import X_AXIS
 from draftwood.spec.errors import UserError
 
@@ -28,7 +28,9 @@ def save_workspace(project: str) -> str:
         except ValueError as error:
             if "not found" not in str(error):
                 raise UserError(f"the saved workspace cannot be read: {str(error).splitlines()[0]}") from None
-        workspace.sections = _sections() + [section for section in workspace.sections if section.name not in SECTIONS]
+        workspace.sections = _sections() + [
+            section for section in workspace.sections if section.name not in WORKSPACE_SECTIONS
+        ]
         return workspace.save().url
     except wandb.Error as error:
         raise UserError(f"W&B: {str(error).splitlines()[0]}") from None
@@ -43,5 +45,5 @@ def _sections() -> list[workspaces.Section]:
                 reports.LinePlot(title=title, title_y=unit, x=X_AXIS, y=[*curves]) for title, unit, curves in charts
             ],
         )
-        for name, charts in SECTIONS.items()
+        for name, charts in WORKSPACE_SECTIONS.items()
     ]

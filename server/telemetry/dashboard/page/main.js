@@ -38,6 +38,7 @@ function show(data) {
   byId("events").replaceChildren(...events.map(({ ago_s, text }) => html("li", {}, `${ago(ago_s)}: ${text}`)));
   byId("events").hidden = !events.length;
   drawDashboard(data);
+  drawLearning(data.learning);
 }
 
 async function showDocs() {

@@ -9,7 +9,7 @@ import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
 from draftwood.server.telemetry.dashboard import Monitor, wandb_feed
-from draftwood.server.telemetry.dashboard.charts import SECTIONS
+from draftwood.server.telemetry.dashboard.charts import SECTIONS, WORKSPACE_SECTIONS
 from tests.models import tiny_model
 from tests.server.running import serve
 from tests.server.telemetry.dashboard.samples import INFO, STEP
@@ -102,8 +102,8 @@ def test_the_workspace_is_created_once_and_then_updated_around_the_users_own_sec
     assert dashboard("team/serving").stdout == created.stdout
     (view,) = fake_wandb.views.values()
     sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
-    assert [section["name"] for section in sections] == [*SECTIONS, "Mine"]
-    for section, charts in zip(sections, SECTIONS.values(), strict=False):
+    assert [section["name"] for section in sections] == [*WORKSPACE_SECTIONS, "Mine"]
+    for section, charts in zip(sections, WORKSPACE_SECTIONS.values(), strict=False):
         assert [panel["config"]["metrics"] for panel in section["panels"]] == [chart.curves for chart in charts]
 
 

@@ -1,0 +1,68 @@
+"""Which draft is serving, and the two things that replace it: an operator, and learning."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
+
+from draftwood.server.engine_client.backend import Backend
+from draftwood.server.engine_client.wire import ReplaceDraft
+from draftwood.server.telemetry.dashboard import Monitor
+from draftwood.server.telemetry.metrics import Metrics
+from draftwood.spec.scheduling.request import ModelInfo
+
+log = logging.getLogger(__name__)
+
+
+class Learning(Protocol):
+    """Trains drafts beside the server."""
+
+    def connect(self, install: Callable[[str, str], Awaitable[None]], on_problem: Callable[[str], None]) -> None:
+        """`install` takes a draft's folder and its description, and raises `UserError` if it cannot be served."""
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+
+    async def reload(self) -> None:
+        """Install the draft that should be serving, unless it is."""
+
+    def on_engine_ready(self) -> None: ...
+
+    def set_busy(self, busy: bool) -> None: ...
+
+    def report(self) -> dict[str, Any]:
+        """Its `state`, the serving `version`, the `requests` kept, the `rounds` run, and the `versions` so far."""
+
+
+class DraftControl:
+    def __init__(self, backend: Backend, metrics: Metrics, monitor: Monitor, learning: Learning | None) -> None:
+        self._backend, self._metrics, self._monitor, self.learning = backend, metrics, monitor, learning
+        self._words = ""
+        if learning:
+            learning.connect(self._install, self.on_problem)
+            metrics.learning = monitor.learning = learning.report
+
+    def on_ready(self, info: ModelInfo) -> None:
+        self._words = info.draft
+        if self.learning:
+            self.learning.on_engine_ready()
+
+    def on_problem(self, text: str) -> None:
+        log.warning("learning: %s", text)
+        self._metrics.learning_problems += 1
+        self._monitor.on_event(f"Learning: {text}. Serving goes on.")
+
+    def set_busy(self, busy: bool) -> None:
+        if self.learning:
+            self.learning.set_busy(busy)
+
+    def describe(self) -> dict[str, Any]:
+        return {"draft": self._words, "learning": self.learning.report() if self.learning else None}
+
+    async def reload(self) -> None:
+        await (self.learning.reload() if self.learning else self._install(None, None))
+
+    async def _install(self, source: str | None, words: str | None) -> None:
+        self._words = (await self._backend.replace_draft(ReplaceDraft(source, words))).draft
+        log.info("the draft is now %s", self._words)
+        self._metrics.draft_swaps += 1
+        self._monitor.on_draft(self._words)

@@ -1,0 +1,95 @@
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+from draftwood.training.data.shards import Example
+from draftwood.training.online import gate
+from draftwood.training.online import round as rounds
+from draftwood.training.online.folder import LearnFolder, examples_in
+from draftwood.training.online.settings import round_is_due
+from tests.engines import drive, make_engine
+from tests.training.online.traffic import requests, run, tapped
+
+
+@pytest.fixture(scope="module")
+def first_round(target, tmp_path_factory):
+    """Of a model that has no draft."""
+    engine = make_engine(target, draft="auto")
+    config, tap = tapped(engine, tmp_path_factory.mktemp("learned"))
+    run(engine, tap, requests(120, max_tokens=10))  # longer ones fall into loops, which lookup has already
+    assert not round_is_due(config, 0)
+    tap.use_idle_time(lambda _: False)
+    assert round_is_due(config, 0)
+    return config, rounds.run_round(config, pytest.fail)
+
+
+@pytest.fixture
+def config(first_round, tmp_path):
+    return replace(first_round[0], folder=shutil.copytree(first_round[0].folder, tmp_path / "copy"))
+
+
+def current(config):
+    return LearnFolder(config.folder).current(pytest.fail)
+
+
+def test_a_model_with_no_draft_gets_one_that_saves_steps_on_new_requests(first_round, target):
+    config, outcome = first_round
+    version = current(config)
+    assert outcome.startswith("version 1 ") and version.history[0].after > version.history[0].before
+    assert not round_is_due(config, LearnFolder(config.folder).last_round())
+    (plain, plain_steps), (learned, learned_steps) = (
+        drive(make_engine(target, draft=draft, tree_rows=8), requests(24, seed=1, max_tokens=10))
+        for draft in ("lookup", str(version.folder))
+    )
+    assert all(learned[name].tokens == output.tokens for name, output in plain.items())
+    assert sum(step.decoding for step in learned_steps) < 0.9 * sum(step.decoding for step in plain_steps)
+
+
+@pytest.mark.parametrize("rate", [1e-9, 3.0], ids=["no change", "worse"])
+def test_a_head_that_does_not_win_is_not_published(config, monkeypatch, rate):
+    monkeypatch.setattr(rounds, "RECIPE", replace(rounds.RECIPE, init_learning_rate=rate, epochs=0.5))
+    assert rounds.run_round(config, pytest.fail).startswith("the draft stays")
+    assert [path.name for path in (config.folder / "versions").iterdir()] == ["000001"]
+
+
+def test_divergence_is_reported_and_publishes_nothing(config, monkeypatch):
+    monkeypatch.setattr(rounds, "RECIPE", replace(rounds.RECIPE, init_learning_rate=1e30, epochs=0.5))
+    assert "diverged" in rounds.run_round(config, (problems := []).append)
+    assert "diverged" in problems[0] and current(config).number == 1
+
+
+def test_damaged_recordings_are_deleted_and_the_round_goes_on(config, monkeypatch):
+    monkeypatch.setattr(rounds, "RECIPE", replace(rounds.RECIPE, epochs=0.1))
+    cut, empty, scrambled = examples_in(LearnFolder(config.folder).traffic.train)[:3]
+    cut.write_bytes(cut.read_bytes()[:-9])
+    empty.write_bytes(b"")
+    scrambled.write_bytes(scrambled.read_bytes()[:-999] + b"\xff" * 999)
+    rounds.run_round(config, (problems := []).append)
+    assert problems == [f"deleted 3 damaged recordings, such as {cut}"]
+
+
+def test_a_win_on_traffic_that_costs_general_chat_is_refused(config, first_round, monkeypatch):
+    shutil.rmtree(config.folder / "versions")
+    monkeypatch.setattr(rounds, "LEAST_GENERAL", 100)
+    assert rounds.run_round(config, pytest.fail) == first_round[1].replace(
+        "version 1 went", "the draft stays, since a new one would go"
+    )
+
+
+def test_replayed_lookup_takes_the_steps_that_it_would_by_hand():
+    def steps(prompt, completion):
+        tokens = torch.tensor(prompt + completion)
+        return gate.count_steps(None, Example(tokens, None, torch.zeros(len(completion), 1), None))
+
+    assert steps([1, 2], [3, 4, 5, 6]) == 3
+    assert steps([1, 2, 3, 4], [1, 2, 3, 4, 9, 8]) == 2  # 2 3 4 are copied and 9 is drawn, and then 8
+    assert steps([1, 1], [1] * 20) == 3  # a step gains at most 9
+
+
+def test_one_lucky_request_is_no_win():
+    before = gate.Score(400, [50] * 8)
+    assert gate.Score(400, [45] * 7 + [47]).beats(before)
+    assert not gate.Score(400, [50] * 7 + [5]).beats(before)
+    assert not gate.Score(4000, [499] * 8).beats(gate.Score(4000, [500] * 8))

@@ -1,0 +1,1 @@
+"""Learning while serving: `draftwood serve --learn DIR`."""
