@@ -26,7 +26,16 @@ Messages = list[dict[str, str]]
 Tokens = Generator[tuple[str, str], None, None]  # each token's text and source
 
 OPTIONS = ("max_tokens", "temperature", "top_p", "seed")
-COLOURS = {TARGET: "", "head": "green", "lookup": "yellow", "model": "blue", "prediction": "magenta"}  # the dashboard's
+COLOURS = {  # the dashboard's
+    TARGET: "",
+    "head": "green",
+    "lookup": "yellow",
+    "model": "blue",
+    "prediction": "magenta",
+    "memory": "cyan",
+    "grammar": "hot_pink",
+}
+OTHER_COLOUR = "red"
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
 
 
@@ -96,11 +105,11 @@ def show(tokens: Tokens, screen: Console, notes: Console) -> str:
         for text, source in tokens:
             pieces.append(text)
             sources[source] += 1
-            screen.print(Text(CONTROL.sub("", text), COLOURS.get(source, "cyan")), end="")
+            screen.print(Text(CONTROL.sub("", text), COLOURS.get(source, OTHER_COLOUR)), end="")
     screen.print()
     total = sources.total()
     summary = Text(f"{total} tokens, {total / (time.monotonic() - start_s):.1f} a second", "dim")
     for source, count in sources.most_common():
-        summary.append(f"; {CONTROL.sub('', source)} {count / total:.0%}", COLOURS.get(source, "cyan"))
+        summary.append(f"; {CONTROL.sub('', source)} {count / total:.0%}", COLOURS.get(source, OTHER_COLOUR))
     notes.print(summary)
     return "".join(pieces)

@@ -9,9 +9,16 @@ from draftwood.spec.errors import UserError
 from draftwood.training.online.settings import LearnConfig
 
 
+def folder(text: str) -> Path:
+    """An unset variable leaves an empty name, which would put users' text in the working directory."""
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the folder's name is empty")
+    return Path(text)
+
+
 def add_learn_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("learning while serving").add_argument
-    add("--learn", type=Path, metavar="DIR", help="record requests here, and train the draft on them while idle")
+    add("--learn", type=folder, metavar="DIR", help="record requests here, and train the draft on them while idle")
     add("--learn-max-mb", type=float, metavar="MB", help=f"of recorded requests (default: {LearnConfig.max_mb:g})")
     add("--learn-device", metavar="DEVICE", help=f"cpu, cuda or cuda:N, to train on (default: {LearnConfig.device})")
 

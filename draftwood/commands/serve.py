@@ -18,7 +18,7 @@ from typing import Any
 from draftwood.commands.cluster_flags import add_cluster_flags, cluster_config
 from draftwood.commands.config_file import fill_from_file
 from draftwood.commands.engine_flags import add_engine_flags, engine_settings
-from draftwood.commands.learn_flags import add_learn_flags, learn_config
+from draftwood.commands.learn_flags import add_learn_flags, folder, learn_config
 from draftwood.commands.vllm_flags import add_vllm_flags
 from draftwood.server.cluster.launch import launch
 from draftwood.server.engine_client.backend import Backend
@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     store = f"memory for the Responses API's conversations; 0 keeps none (default: {ServerConfig.response_store_mb:g})"
     add("--response-store-mb", type=float, metavar="MB", help=store)
     add("--wandb", metavar="PROJECT", help="log acceptance, throughput and latency to this W&B project")
-    add("--capture", type=Path, metavar="DIR", help="record prompts and completions here, for `draftwood distill`")
+    add("--capture", type=folder, metavar="DIR", help="record prompts and completions here, for `draftwood distill`")
     add("--capture-max-mb", type=float, metavar="MB", help=f"stop recording at this size (default: {CAPTURE_MAX_MB})")
     add_learn_flags(parser)
     add_cluster_flags(parser)

@@ -69,6 +69,8 @@ def test_a_config_file_sets_flags_and_the_command_line_wins(tmp_path, name, enco
         ("a.toml", "port =\xa01", "a no-break space"),
         ("a.json", "{\u201cport\u201d: 1}", "curly quotes"),
         ("a.json", '{"served_model_name": "smol\\u0000"}', "served_model_name holds a control character"),
+        ("a.toml", 'learn = ""', "learn: the folder's name is empty"),
+        ("a.toml", 'capture = " "', "capture: the folder's name is empty"),
         ("a.json", "[]", "expected settings by name"),
         ("a.ini", "", "must end in .toml"),
     ],

@@ -15,12 +15,13 @@ def _chart(title: str, unit: str, group: str, *names: str) -> Chart:
     return Chart(title, unit, [f"{group}/{name}" for name in names])
 
 
+SOURCES = ("head", "lookup", "model", "prediction", "memory", "grammar")  # in the order of style.css's colours
 SECTIONS = {
     "Speculation": [
         _chart("Estimated speed-up", "times", "speculation", "speedup"),
         _chart("Tokens per step and tree size", "a sequence", "speculation", "tokens_per_step", "tree_rows"),
         _chart("Acceptance by depth", "% of trees", "acceptance_by_depth", *(f"{d + 1:02}" for d in range(MAX_DEPTH))),
-        _chart("Acceptance by source", "% of nodes", "acceptance_by_source", "head", "lookup", "model", "prediction"),
+        _chart("Acceptance by source", "% of nodes", "acceptance_by_source", *SOURCES),
     ],
     "Speed": [
         _chart("Throughput", "tokens/s", "throughput", "output_tokens_per_s", "prompt_tokens_per_s"),

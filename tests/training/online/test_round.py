@@ -4,13 +4,19 @@ from dataclasses import replace
 import pytest
 import torch
 
+from draftwood.drafts.eagle3.checkpoint import load_head
 from draftwood.training.data.shards import Example
 from draftwood.training.online import gate
 from draftwood.training.online import round as rounds
 from draftwood.training.online.folder import LearnFolder, examples_in
 from draftwood.training.online.settings import round_is_due
 from tests.engines import drive, make_engine
-from tests.training.online.traffic import requests, run, tapped
+from tests.training.online.traffic import learnable_model, requests, run, tapped
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return learnable_model(tmp_path_factory.mktemp("target"))
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +24,7 @@ def first_round(target, tmp_path_factory):
     """Of a model that has no draft."""
     engine = make_engine(target, draft="auto")
     config, tap = tapped(engine, tmp_path_factory.mktemp("learned"))
-    run(engine, tap, requests(120, max_tokens=10))  # longer ones fall into loops, which lookup has already
+    run(engine, tap, requests(90, max_tokens=10))
     assert not round_is_due(config, 0)
     tap.use_idle_time(lambda _: False)
     assert round_is_due(config, 0)
@@ -45,6 +51,21 @@ def test_a_model_with_no_draft_gets_one_that_saves_steps_on_new_requests(first_r
     )
     assert all(learned[name].tokens == output.tokens for name, output in plain.items())
     assert sum(step.decoding for step in learned_steps) < 0.9 * sum(step.decoding for step in plain_steps)
+
+
+def test_a_model_with_no_draft_starts_from_a_graft_that_wins_and_later_rounds_go_on_from_it(
+    config, target, monkeypatch
+):
+    donor = load_head(current(config).folder)
+    shutil.rmtree(config.folder / "versions")
+    monkeypatch.setattr(rounds, "find_donor", lambda *_: donor)
+    monkeypatch.setattr(rounds, "RECIPE", replace(rounds.RECIPE, epochs=0.2))
+    assert rounds.run_round(config, pytest.fail).startswith("version 1 ")
+    folder = current(config).folder
+    assert load_head(folder).token_map
+    steps = drive(make_engine(target, draft=str(folder), tree_rows=8), requests(4, seed=1, max_tokens=10))[1]
+    assert any(source == "head" for step in steps for source, _ in step.accepted)
+    assert f"{current(config).history[0].after:.2f} to" in rounds.run_round(config, pytest.fail)
 
 
 @pytest.mark.parametrize("rate", [1e-9, 3.0], ids=["no change", "worse"])

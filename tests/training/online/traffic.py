@@ -2,11 +2,22 @@
 
 import random
 
+from transformers import AutoModelForCausalLM
+
 from draftwood.spec.outputs import Output
 from draftwood.spec.scheduling.request import Request
 from draftwood.training.online.settings import LearnConfig
 from draftwood.training.online.tap import TrafficTap
+from tests.models import tiny_model
 from tests.server.running import wait_until
+
+
+def learnable_model(folder):
+    """Each token mostly settles the next, and it is slow to fall into a loop, which lookup would have already."""
+    model = AutoModelForCausalLM.from_pretrained(tiny_model(folder, initializer_range=0.04, tie_word_embeddings=False))
+    model.get_input_embeddings().weight.data *= 12
+    model.save_pretrained(folder)
+    return str(folder)
 
 
 def requests(count, seed=0, **options):

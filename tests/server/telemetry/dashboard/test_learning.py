@@ -8,11 +8,10 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.models import tiny_model
 from tests.server.running import serve, wait_until
 from tests.server.telemetry.dashboard.test_page import CHROMIUM
 from tests.server.telemetry.dashboard.test_wandb import history
-from tests.training.online.traffic import requests
+from tests.training.online.traffic import learnable_model, requests
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
@@ -26,10 +25,10 @@ def test_a_server_learns_a_draft_changes_no_answer_and_keeps_it_through_a_kill(f
         children = psutil.Process(server.process.pid).children()
         return next((child for child in children if "draftwood.training.online.learner" in child.cmdline()), None)
 
-    model, folder = tiny_model(tmp_path / "model", initializer_range=0.04), tmp_path / "learned"
+    model, folder = learnable_model(tmp_path / "model"), tmp_path / "learned"
     flags = ["--learn", folder, "--tree-rows", 8]
     with serve(model, *flags) as server:
-        expected = answers(server, 120)[:8]
+        expected = answers(server, 90)[:8]
         assert server.metric("draftwood:learning_version") == 0
         server.wait_for_log("the draft is now learned version 1")
         assert answers(server, 8) == expected

@@ -1,0 +1,130 @@
+"""What `serve --learn` gains, and what it costs, on servers that this starts on loopback.
+
+python -m draftwood.evals.learning gain PROMPTS --general CHAT_PROMPTS
+python -m draftwood.evals.learning cost PROMPTS
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+
+from draftwood.evals.bootstrap import interval, paired_gain
+from draftwood.evals.load.client import Job
+from draftwood.evals.load.workload import real_jobs
+from draftwood.evals.local_server import LocalServer, local_server
+from draftwood.spec.errors import UserError
+from draftwood.training.data.prompts import read_conversations
+
+CLIENTS = 8
+LOOK_S = 0.5
+PAUSE_S = 1.5  # before a timed request, so that the learner is running when it arrives
+
+
+def read_jobs(path: Path, category: str | None, count: int, max_tokens: int) -> list[Job]:
+    """The first that many different prompts."""
+    chats = [chat for chat in read_conversations(path) if category in (None, chat.category)]
+    distinct = list({repr((chat.messages, chat.prompt_tokens)): chat for chat in chats}.values())
+    if len(distinct) < count:
+        raise UserError(f"{path} has {len(distinct)} different prompts of that kind, and this needs {count}")
+    return list(islice(real_jobs(distinct, max_tokens), count))
+
+
+def tokens_per_step(server: LocalServer, jobs: Sequence[Job]) -> float:
+    """The requests are salted, which keeps them out of the learner's buffer."""
+    names = "vllm:spec_decode_num_accepted_tokens_total", "vllm:generation_tokens_total"
+    before = [server.metric(name) for name in names]
+    server.send(jobs, CLIENTS, cache_salt="measured")
+    accepted, tokens = (server.metric(name) - earlier for name, earlier in zip(names, before, strict=True))
+    tokens -= len(jobs)  # a first token comes with its prompt
+    return tokens / (tokens - accepted)
+
+
+def wait_for_rounds(server: LocalServer, rounds: int, *watched: LocalServer) -> None:
+    while server.metric("draftwood:learning_rounds_total") < rounds:
+        if server.metric("draftwood:learning_problems_total"):
+            raise UserError(f"learning failed: {server.learning_log()[-1]}")
+        for each in watched:
+            each.note_memory()
+        time.sleep(LOOK_S)
+
+
+def gain(args: argparse.Namespace, flags: list[str], folder: Path, traffic: list[Job], new: list[Job]) -> None:
+    measured = {"new requests of that kind": new}
+    if args.general:
+        measured["general chat"] = read_jobs(args.general, args.general_category, len(new), args.max_tokens)
+    with local_server([*flags, "--learn", str(folder), "--tree-rows", str(args.rows)]) as server:
+        before = {name: tokens_per_step(server, jobs) for name, jobs in measured.items()}
+        server.send(traffic, CLIENTS)
+        start_s = time.monotonic()
+        if args.idle_s is None:
+            wait_for_rounds(server, 1)
+        time.sleep(args.idle_s or PAUSE_S)  # also for the swap
+        print(f"after {len(traffic)} requests and {time.monotonic() - start_s:.0f} idle seconds:")
+        print(*server.learning_log(), sep="\n")
+        for name, jobs in measured.items():
+            after = tokens_per_step(server, jobs)
+            print(f"{name}: {before[name]:.2f} to {after:.2f} tokens a step, {after / before[name]:.2f} times")
+
+
+def cost(args: argparse.Namespace, flags: list[str], folder: Path, traffic: list[Job], new: list[Job]) -> None:
+    """Each request goes to both servers in turn, while the other is stopped."""
+    with local_server(flags) as plain, local_server([*flags, "--learn", str(folder)]) as learning:
+        for server in (plain, learning):
+            server.send(traffic, CLIENTS)
+            server.note_memory()
+        while not learning.metric("draftwood:learning_state", state="training"):
+            if learning.metric("draftwood:learning_problems_total"):
+                raise UserError(f"learning failed: {learning.learning_log()[-1]}")
+            time.sleep(LOOK_S)
+        rows: dict[LocalServer, list[tuple[float, float]]] = {plain: [], learning: []}
+        for number, job in enumerate(new):
+            if learning.metric("draftwood:learning_rounds_total"):
+                break  # a new draft would flatter the learning server
+            for server, other in [(plain, learning), (learning, plain)][:: -1 if number % 2 else 1]:
+                with other.stopped():
+                    time.sleep(PAUSE_S)
+                    [sample] = server.send([job], 1)
+                rows[server].append((sample.output_tokens, sample.end_s - sample.sent_s))
+                server.note_memory()
+        wait_for_rounds(learning, 1, plain, learning)
+        change = interval(paired_gain(rows[learning], rows[plain]), "+.1%")
+        print(f"tokens a second of one client, over {len(rows[plain])} requests during a round: {change}")
+        with_gb, without_gb = learning.peak_bytes / 1e9, plain.peak_bytes / 1e9
+        print(f"peak memory: {with_gb:.2f} GB against {without_gb:.2f} GB, {with_gb - without_gb:.2f} GB more")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `draftwood serve`.")
+    parser.formatter_class, parser.allow_abbrev, add = argparse.RawDescriptionHelpFormatter, False, parser.add_argument
+    add("measure", choices=("gain", "cost"))
+    add("prompts", type=Path, help="of one kind; the first are the traffic, and those after them are measured")
+    add("--category", help="use only the prompts that have this category")
+    add("--general", type=Path, metavar="FILE", help="prompts of general chat, on which little should be lost")
+    add("--general-category", metavar="CATEGORY")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--requests", type=int, default=120, help="to learn from; at least 48")
+    add("--new-requests", type=int, default=40, help="to measure")
+    add("--max-tokens", type=int, default=200)
+    add("--rows", type=int, default=16, help="of each tree, for `gain`")
+    add("--idle-s", type=float, help="for `gain`, how long the learner gets (default: until its first round ends)")
+    args, serve_flags = parser.parse_known_args()
+    if args.requests < 48 or args.new_requests < 2:
+        parser.error("--requests must be at least 48, and --new-requests at least 2")
+    try:
+        jobs = read_jobs(args.prompts, args.category, args.requests + args.new_requests, args.max_tokens)
+        flags = [args.model, "--quantize", "int8", "--kv-cache-gb", "0.25", *serve_flags]
+        with tempfile.TemporaryDirectory() as folder:
+            measure = gain if args.measure == "gain" else cost
+            measure(args, flags, Path(folder), jobs[: args.requests], jobs[args.requests :])
+    except UserError as error:
+        print(error, file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

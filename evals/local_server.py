@@ -1,0 +1,88 @@
+"""A `draftwood serve` of a benchmark's own, on loopback."""
+
+import re
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from os import environ
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from draftwood.evals.load.client import KEY_VARIABLE, Endpoint, Job, Sample
+from draftwood.evals.load.clients import run_jobs
+from draftwood.spec.errors import UserError
+
+MODEL_NAME = "measured"
+
+
+class LocalServer:
+    def __init__(self, pid: int, url: str, key: str, log: Path) -> None:
+        self._process, self._url, self._key, self._log = psutil.Process(pid), url, key, log
+        self.peak_bytes = 0
+
+    def send(self, jobs: Sequence[Job], clients: int, **fields: object) -> list[Sample]:
+        """Greedily. Every request has to succeed."""
+        endpoint = Endpoint(f"{self._url}/v1", MODEL_NAME, api_key=self._key, extra_body={"temperature": 0, **fields})
+        samples = run_jobs(endpoint, jobs, clients)
+        if failed := next((sample for sample in samples if sample.error), None):
+            raise UserError(f"a request failed: {failed.error} {failed.detail}")
+        return samples
+
+    def metric(self, name: str, **labels: str) -> float:
+        with build_opener(ProxyHandler({})).open(f"{self._url}/metrics") as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+        samples = (sample for family in families for sample in family.samples)
+        return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
+
+    def learning_log(self) -> list[str]:
+        return re.findall(r"learning: (.*)", self._log.read_text())
+
+    def note_memory(self) -> None:
+        """Of all its processes, with each shared page split among those that map it."""
+        with suppress(psutil.NoSuchProcess):
+            self.peak_bytes = max(self.peak_bytes, sum(each.memory_full_info().pss for each in self._family()))
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        """A process that the server had stopped itself stays so."""
+        suspended = []
+        try:
+            for process in self._family():
+                with suppress(psutil.NoSuchProcess):
+                    if process.status() != psutil.STATUS_STOPPED:
+                        process.suspend()
+                        suspended.append(process)
+            yield
+        finally:
+            for process in reversed(suspended):
+                with suppress(psutil.NoSuchProcess):
+                    process.resume()
+
+    def _family(self) -> list[psutil.Process]:
+        return [self._process, *self._process.children(recursive=True)]
+
+
+@contextmanager
+def local_server(flags: Sequence[str]) -> Iterator[LocalServer]:
+    command = [sys.executable, "-m", "draftwood", "serve", *flags, "--port", "0", "--served-model-name", MODEL_NAME]
+    key = secrets.token_hex()
+    with (
+        tempfile.NamedTemporaryFile() as file,
+        subprocess.Popen(command, stdout=file, stderr=file, env=environ | {KEY_VARIABLE: key}) as process,
+    ):
+        try:
+            log = Path(file.name)
+            while not (found := re.search(r"listening on (\S+)", log.read_text())):
+                if process.poll() is not None:
+                    raise UserError(f"the server did not start:\n{log.read_text().strip()}")
+                time.sleep(0.2)
+            yield LocalServer(process.pid, found[1], key, log)
+        finally:
+            process.terminate()
