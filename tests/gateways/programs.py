@@ -39,7 +39,8 @@ def draftwood():
 
 
 def program(name: str) -> str:
-    folders = [str(Path(os.environ["GATEWAYS_VENV"], "bin").absolute()), os.environ["PATH"], "/usr/sbin"]
+    venv = Path(os.environ["GATEWAYS_VENV"]).absolute()
+    folders = [str(venv / "bin"), str(venv / "node_modules" / ".bin"), os.environ["PATH"], "/usr/sbin"]
     path = shutil.which(name, path=os.pathsep.join(folders))
     assert path, f"{name} is not installed; docs/gateways.md lists what these tests need"
     return path
