@@ -69,6 +69,8 @@ class InputProcessor:
     ) -> list[Choice]:
         """`n` choices for each prompt in turn. `fields` are the `Request`'s that each route spells in its own way."""
         common = self._request(body, **fields)
+        if chat and not body.ignore_eos:
+            common = replace(common, stop_tokens=common.stop_tokens | self.dialect.stop_tokens)
         hidden = self._hidden_tokens(body, chat)
         stops = [body.stop] if isinstance(body.stop, str) else body.stop
         choices: list[Choice] = []

@@ -12,6 +12,7 @@ from draftwood.spec.errors import RequestError
 
 B = TypeVar("B", bound=Body)
 
+ONLY_TEXT = "only text is supported, not images, audio or files, even if the model was trained on them"
 PLACE = re.compile(r"(?s)(.*?)(?: - at (?:`key` in )?`\$\.?([^`]*)`)?")
 NAMED = re.compile(r"(?s)Object (missing required|contains unknown) field `(.*)`")
 
@@ -89,5 +90,5 @@ def explain(complaint: str) -> RequestError:
         other = f", except as {msgspec.json.encode(DEFAULTS[path]).decode()}" if path in DEFAULTS else ""
         return RequestError(f"{path} is not supported{other}", path, "unsupported_parameter")
     if reason.startswith("Invalid enum value"):
-        reason = "only text is supported" if path.endswith("].type") else "this value is not supported"
+        reason = ONLY_TEXT if path.endswith("].type") else "this value is not supported"
     return RequestError(f"{path}: {reason}", path or None)

@@ -14,7 +14,7 @@ from draftwood.server.protocol.chat import ChatFormat
 from draftwood.server.protocol.choice import Choice, Progress
 from draftwood.server.protocol.errors import ApiError
 from draftwood.server.protocol.input_processor import InputProcessor
-from draftwood.server.protocol.json_body import convert
+from draftwood.server.protocol.json_body import ONLY_TEXT, convert
 from draftwood.server.protocol.logprobs import chat_logprobs
 from draftwood.server.tools import Delta
 from draftwood.spec.errors import RequestError
@@ -197,7 +197,7 @@ def required(value: T | None, place: str) -> T:
 
 
 def only_text(place: str) -> RequestError:
-    return RequestError(f"{place}.type: only text is supported", f"{place}.type")
+    return RequestError(f"{place}.type: {ONLY_TEXT}", f"{place}.type")
 
 
 def tool_call(call_id: str, name: str, arguments: str) -> Json:

@@ -1,12 +1,12 @@
 """From a request's tools and output format to its grammar and its parser, in one model's way of writing."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from draftwood.server.tools.fields import Constraint, ToolChoice, read_response_format, read_tool_choice
+from draftwood.server.tools.fields import Constraint, Schema, ToolChoice, read_response_format, read_tool_choice
 from draftwood.server.tools.grammar import ReplyGrammar
 from draftwood.server.tools.parser import ReplyParser
 from draftwood.spec.errors import RequestError
@@ -23,10 +23,10 @@ class Reply:
     grammar: str | None
     calls: CallFormat | None
     thinking: Thinking | None
-    names: frozenset[str]
+    tools: Mapping[str, Schema]  # the parameters of each that may be called
 
     def parser(self) -> ReplyParser:
-        return ReplyParser(self.calls, self.thinking, self.names)
+        return ReplyParser(self.calls, self.thinking, self.tools)
 
 
 class Dialect:
@@ -35,6 +35,7 @@ class Dialect:
         self._marker_ids = {text: token for text, token in template.marker_ids.items() if token not in eos_tokens}
         # Special tokens are left out of a reply's text, except these, which the parser has to see.
         self.marker_tokens = frozenset(self._marker_ids.values())
+        self.stop_tokens = template.stop_tokens
         self._warn_once = cache(log.warning)
 
     def reply(
@@ -57,8 +58,8 @@ class Dialect:
         grammar = None
         if constraint or (calls and calls[1].enforced):
             grammar = ReplyGrammar(self._marker_ids).build(constraint, calls, thinking)
-        names = frozenset(tool.name for tool in calls[1].tools) if calls else frozenset()
-        return Reply(grammar, self.calls if calls else None, thinking, names)
+        offered = {tool.name: tool.parameters.value for tool in calls[1].tools} if calls else {}
+        return Reply(grammar, self.calls if calls else None, thinking, offered)
 
     def thinking_after(self, prompt_text: str, continued: bool = False) -> Thinking | None:
         """A template may open the reasoning for the model, or close it to switch it off.
@@ -70,13 +71,15 @@ class Dialect:
             return None
         _, opened, after = ending.rpartition(self.thinking.opener)
         inside = not after or (continued and self.thinking.closer not in after and not self._template.ends_turn(after))
+        if self.thinking.header_end and continued and not (opened and inside):
+            return None  # the answer's header is in the prompt
         return self.thinking._replace(opened=bool(opened) and inside)
 
     def _calls(self, choice: ToolChoice) -> tuple[CallFormat, ToolChoice] | None:
         if self.calls:
             return self.calls, choice
         if self._template.shows_tools:
-            fault = "writes tool calls in none of the Hermes, Llama 3 and Mistral formats"
+            fault = "writes tool calls in a format that draftwood does not know"
         elif choice.required:
             fault = "ignores tools"
         else:

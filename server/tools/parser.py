@@ -8,27 +8,35 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Collection
+from collections.abc import Mapping
 
+from draftwood.server.tools.arguments import pass_gemma, pass_xml
 from draftwood.server.tools.cursor import Cursor, Read
 from draftwood.server.tools.delta import CallDelta, Delta
-from draftwood.spec.text.formats import CALL_ID_CHARS, CallFormat, Thinking
+from draftwood.server.tools.fields import Schema
+from draftwood.spec.text.formats import CALL_ID_CHARS, HARMONY, CallFormat, Thinking
 
 CALL_KEYS = ("name", "arguments", "parameters", "id", "type")
 MAX_TRIED_OPENERS = 32  # each trial reads the rest of the reply
+HEADER_STARTS = ("<|start|>", "<|channel|>", "to=")  # of a message in harmony
+MESSAGE_ENDS = ["<|end|>", "<|start|>", "<|channel|>"]
 
 
 class ReplyParser:
     def __init__(
-        self, calls: CallFormat | None = None, thinking: Thinking | None = None, names: Collection[str] = ()
+        self,
+        calls: CallFormat | None = None,
+        thinking: Thinking | None = None,
+        tools: Mapping[str, Schema] | None = None,
     ) -> None:
-        self._names = names
+        self._tools = tools or {}
         self._cursor = Cursor()
         self._news = Delta()
         self._call_count = 0
         self._has_content = self._cut_short = False
         self._space = ""  # held back, because a marker may follow it
-        self._reading = self._reply(calls, thinking) if calls or thinking else None
+        read = self._messages if calls is HARMONY or (thinking and thinking.header_end) else self._reply
+        self._reading = read(calls, thinking) if calls or thinking else None
 
     @property
     def called(self) -> bool:
@@ -63,6 +71,34 @@ class ReplyParser:
         if not self.called:
             self._news.content += self._space
 
+    def _messages(self, form: CallFormat | None, thinking: Thinking | None) -> Read[None]:
+        """Harmony: each message's header says whether it is reasoning, a call, or text for the user."""
+        cursor, header = self._cursor, "<|channel|>analysis" if thinking and thinking.opened else ""
+        spoken = set()
+        while (yield from cursor.peek()):
+            start = cursor.at
+            for marker in HEADER_STARTS if start or (thinking and not thinking.opened) else HEADER_STARTS[:2]:
+                if (yield from cursor.take(marker)):
+                    yield from cursor.pass_until(["<|message|>"], lambda text: None)
+                    header = cursor.text[start : cursor.at]
+                    if not (yield from cursor.take("<|message|>")):
+                        return
+                    break
+            if form and (recipient := re.search(r"to=functions\.([\w.-]+)", header)):
+                self._start_call(recipient[1])
+                yield from cursor.pass_json(self._add_arguments)
+                yield from cursor.take_while(str.isspace)
+            elif not (yield from cursor.sees("<|end|>")):
+                sink = self._add_reasoning if "<|channel|>analysis" in header else self._add_content
+                self._space = "\n" if sink in spoken else ""
+                spoken.add(sink)
+                yield from cursor.pass_until(MESSAGE_ENDS, sink)
+            if (yield from cursor.take("<|end|>")):
+                self._space = ""
+            header = ""
+        if self._add_content in spoken and not self.called:
+            self._news.content += self._space
+
     def _reasoning(self, closer: str, form: CallFormat | None) -> Read[None]:
         """Read up to the closer. A model that never writes it may still end its turn with a call, so that waits."""
         cursor = self._cursor
@@ -71,7 +107,8 @@ class ReplyParser:
                 return
             start = cursor.at
             yield from cursor.take(form.opener)
-            if form.arguments_marker or (yield from cursor.take("{")) or (yield from cursor.take("[")):
+            begun = form.name_prefix or "{"
+            if form.arguments_marker or (yield from cursor.take(begun)) or (yield from cursor.take("[")):
                 closed = yield from cursor.pass_until([closer], lambda text: None)
                 if not closed and not self._cut_short:
                     cursor.at = self._first_whole_call(form, start)
@@ -83,9 +120,9 @@ class ReplyParser:
         """The opener from which the finished text holds only whole calls of offered tools, or else its end."""
         text = self._cursor.text
         for opener in list(re.compile(re.escape(form.opener)).finditer(text, start))[-MAX_TRIED_OPENERS:]:
-            trial = ReplyParser(form, None, self._names)
+            trial = ReplyParser(form, None, self._tools)
             rest = trial.feed(text[opener.start() :]) + trial.finish()
-            whole = all(call.name in self._names and _is_json(call.arguments) for call in rest.calls)
+            whole = all(call.name in self._tools and _is_json(call.arguments) for call in rest.calls)
             if rest.calls and whole and not rest.content.startswith(form.opener):
                 return opener.start()
         return len(text)
@@ -110,10 +147,18 @@ class ReplyParser:
         cursor = self._cursor
         if (yield from cursor.take("{")):
             return (yield from self._call_object(marked))
-        if not form.arguments_marker:
+        if not (form.arguments_marker or (yield from cursor.take(form.name_prefix))):
             return False
         yield from cursor.take_while(str.isspace)
         name = yield from cursor.take_while(lambda char: char.isalnum() or char in "_-.")
+        if form.syntax == "xml" and name and (yield from cursor.take(">")):
+            self._start_call(name)
+            yield from pass_xml(cursor, self._add_arguments, self._tools.get(name, {}))
+            return True
+        if form.syntax == "gemma" and name and (yield from cursor.sees("{")):
+            self._start_call(name)
+            yield from pass_gemma(cursor, self._add_arguments)
+            return True
         if name and (yield from cursor.take(form.id_marker)):
             yield from cursor.take_while(str.isalnum)
         if not name or not ((yield from cursor.take(form.arguments_marker)) or (yield from cursor.sees("{"))):
@@ -129,7 +174,7 @@ class ReplyParser:
         while key := (yield from self._key()):
             if key == "name" and name is None:
                 name = _unquote((yield from cursor.take_json()))
-                if not name or not (marked or name in self._names):
+                if not name or not (marked or name in self._tools):
                     return False  # with no marker, only a tool's name tells a call from an answer in JSON
             elif key in ("arguments", "parameters") and not streamed:
                 yield from cursor.take_while(str.isspace)

@@ -6,7 +6,7 @@ from draftwood.spec.text.formats import Thinking
 
 
 class ReasoningSplitter:
-    """Takes a reply one token's text at a time. The markers, and the white space after them, count as reasoning."""
+    """Takes a reply one token's text at a time. Markers, headers and white space after them are reasoning."""
 
     def __init__(self, thinking: Thinking) -> None:
         self.thinking = thinking
@@ -17,7 +17,7 @@ class ReasoningSplitter:
 
     def split(self, text: str) -> tuple[str, str]:
         """The parts of `text`, with what was held, that come before the answer and in it."""
-        opener, closer, _ = self.thinking
+        opener, closer, _, header_end = self.thinking
         self._seen += 1
         if self._place == "start":
             text, self.held = self.held + text, ""
@@ -27,12 +27,16 @@ class ReasoningSplitter:
                 self.held = text
                 return "", ""
             else:
-                self._place = "answer"
+                self._place = "after" if header_end else "answer"
         answer = text
         if self._place == "inside":
             self.tokens, recent = self._seen, self._tail + text
             _, closed, answer = recent.partition(closer)
-            self._tail, self._place = recent[-len(closer) :], "after" if closed else "inside"
-        if self._place == "after" and (answer := answer.lstrip()):
+            self._tail, self._place = ("", "after") if closed else (recent[-len(closer) :], "inside")
+        if self._place == "after" and header_end:
+            recent = self._tail + answer
+            _, ended, answer = recent.partition(header_end)
+            self._tail, self._place = recent[-len(header_end) :], "answer" if ended else "after"
+        elif self._place == "after" and (answer := answer.lstrip()):
             self._place = "answer"
         return text[: len(text) - len(answer)], answer

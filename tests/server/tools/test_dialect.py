@@ -8,15 +8,17 @@ from draftwood.spec.text.chat_template import ChatTemplate
 from draftwood.spec.text.messages import template_messages
 from draftwood.spec.text.tokenizer import Tokenizer
 from tests.models import SMALL
-from tests.server.tools.families import CALLS, template, tokenizer_for, tool
+from tests.server.tools.families import FAMILIES, template, tokenizer_for, tool
 
 
-@pytest.mark.parametrize("family", CALLS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_format_and_its_marker_tokens_are_found_from_the_template(family):
     tokenizer = tokenizer_for(family)
     dialect = Dialect(ChatTemplate(tokenizer))
     assert dialect.calls is getattr(formats, family.upper())
-    assert set(tokenizer.convert_ids_to_tokens(list(dialect.marker_tokens))) == set(dialect.calls.markers)
+    markers = {*dialect.calls.markers, *(dialect.thinking.markers if dialect.thinking else ())}
+    assert set(tokenizer.convert_ids_to_tokens(list(dialect.marker_tokens))) == markers
+    assert bool(dialect.thinking) == (family in ("gemma", "harmony"))
 
 
 def test_smollm2_answers_without_tools_unless_a_call_is_required_and_the_log_says_so_once(caplog):
@@ -35,7 +37,7 @@ def test_smollm2_answers_without_tools_unless_a_call_is_required_and_the_log_say
 def test_a_template_with_an_unknown_format_is_refused_tools():
     tokenizer = tokenizer_for("hermes")
     tokenizer.chat_template = template("<tool_call><function={{ call.function.name }}></tool_call>")
-    with pytest.raises(RequestError, match="none of the Hermes, Llama 3 and Mistral formats"):
+    with pytest.raises(RequestError, match="a format that draftwood does not know"):
         Dialect(ChatTemplate(tokenizer)).reply("", tools=[tool("f")])
 
 

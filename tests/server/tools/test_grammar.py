@@ -1,5 +1,6 @@
 import json
 import random
+import re
 
 import jsonschema
 import llguidance.hf
@@ -11,7 +12,7 @@ from draftwood.server.tools.fields import read_response_format
 from draftwood.server.tools.schema import MAX_SUBSCHEMAS, MAX_VALUES
 from draftwood.spec.errors import RequestError
 from draftwood.spec.text.chat_template import ChatTemplate
-from tests.server.tools.families import CALLS, tokenizer_for, tool
+from tests.server.tools.families import FAMILIES, tokenizer_for, tool
 
 WEATHER = {
     "type": "object",
@@ -38,7 +39,8 @@ class Model:
 
     def __init__(self, family, markers="special", thinks=False):
         self.family, self.tokenizer = family, tokenizer_for(family, markers, thinks)
-        self.dialect = Dialect(ChatTemplate(self.tokenizer))
+        self.template = ChatTemplate(self.tokenizer)
+        self.dialect = Dialect(self.template)
         self.vocabulary = llguidance.hf.from_tokenizer(self.tokenizer, slices=[])
 
     def allows(self, reply, text):
@@ -58,16 +60,19 @@ class Model:
 
     def call(self, name, arguments):
         """As the chat template writes it."""
-        turn = {
-            "role": "assistant",
-            "content": "",
-            "tool_calls": [{"function": {"name": name, "arguments": arguments}}],
-        }
-        text = self.tokenizer.apply_chat_template([turn], tokenize=False)
-        return text.removeprefix("assistant: ").removesuffix("<end>")
+        return self._turn(tool_calls=[{"function": {"name": name, "arguments": arguments}}])
+
+    def answer(self, text):
+        return self._turn(content=text)
+
+    def _turn(self, **fields):
+        text = self.template.render([{"role": "assistant", **fields}], add_generation_prompt=False).text
+        return re.fullmatch(r"(?s)(?:assistant: |<\|start\|>assistant)(.*)<(?:end|\|end\||\|call\|)>", text)[1]
 
 
-@pytest.fixture(scope="module", params=[(f, m) for f in CALLS for m in ("special", "added", "spelled")], ids="-".join)
+@pytest.fixture(
+    scope="module", params=[(f, m) for f in FAMILIES for m in ("special", "added", "spelled")], ids="-".join
+)
 def model(request):
     return Model(*request.param)
 
@@ -90,9 +95,10 @@ def test_a_named_tool_is_called_exactly_once(model):
 
 def test_strict_tools_leave_prose_free_but_not_arguments(model):
     reply = model.dialect.reply("", tools=[tool("weather", WEATHER, strict=True)])
-    assert model.allows(reply, "It is [very] <cold>.\n")
+    assert model.allows(reply, model.answer("It is [very] <cold>.\n"))
     assert model.allows(reply, model.call("weather", OSLO))
-    assert model.family == "llama3" or model.allows(reply, "Let me look.\n" + model.call("weather", OSLO))
+    if model.family not in ("llama3", "harmony"):
+        assert model.allows(reply, "Let me look.\n" + model.call("weather", OSLO))
     assert not model.allows(reply, model.call("weather", OSLO | {"unit": "K"}))
 
 
@@ -104,9 +110,9 @@ def test_parallel_calls_can_be_switched_off(model):
 
 def test_with_tools_and_a_response_format_the_model_may_give_either(model):
     reply = model.dialect.reply("", tools=TOOLS, response_format=schema_format(WEATHER))
-    assert model.allows(reply, json.dumps(OSLO))
+    assert model.allows(reply, model.answer(json.dumps(OSLO)))
     assert model.allows(reply, model.call("weather", OSLO))
-    assert not model.allows(reply, "Cold.")
+    assert not model.allows(reply, model.answer("Cold."))
 
 
 def test_allowed_tools_rule_out_the_others(model):

@@ -7,11 +7,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from draftwood.server.tools import Delta, ReplyParser
-from draftwood.spec.text.formats import CALL_FORMATS, HERMES, LLAMA3, MISTRAL, MISTRAL_LIST, Thinking
+from draftwood.spec.text.formats import (
+    CALL_FORMATS,
+    GEMMA,
+    HARMONY,
+    HERMES,
+    LLAMA3,
+    MISTRAL,
+    MISTRAL_LIST,
+    PHI,
+    QWEN_XML,
+    Thinking,
+)
 
 THINK = Thinking("<think>", "</think>")
-NAMES = ("f", "get_time")
+NAMES = {"f": {}, "get_time": {}}
 F, TIME = '{"name": "f", "arguments": {"a": [1, "}"]}}', '{"name": "get_time", "arguments": {}}'
+XML_F = '<tool_call>\n<function=f>\n<parameter=a>\n[1, "}"]\n</parameter>\n</function>\n</tool_call>'
+GEMMA_F = '<|tool_call>call:f{a:[1,<|"|>}<|"|>]}<tool_call|>'
 BOTH = [("f", '{"a": [1, "}"]}'), ("get_time", "{}")]
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 
@@ -39,6 +52,12 @@ def parse(text, form, thinking=None, cuts=()):
         (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "cut sho', "", [("f", '{"a": "cut sho')]),
         (LLAMA3, f"{F}; {TIME}".replace("arguments", "parameters"), "", BOTH),
         (LLAMA3, f'<|python_tag|>{{"type": "function", {F[1:]}', "", BOTH[:1]),
+        (PHI, f"<|tool_call|>[{F}, {TIME}]<|/tool_call|>", "", BOTH),
+        (QWEN_XML, f"Sure.\n\n{XML_F}\n<tool_call>\n<function=get_time>\n</function>\n</tool_call>", "Sure.", BOTH),
+        (QWEN_XML, XML_F[: XML_F.index("\n</par")], "", [("f", '{"a": ')]),
+        (GEMMA, f"Sure.{GEMMA_F}<|tool_call>call:get_time{{}}<tool_call|>", "Sure.", BOTH),
+        (GEMMA, '<|tool_call>call:f{ "a" : None, b c:x y }<tool_call|>', "", [("f", '{"a": null, "b c": "x y"}')]),
+        (GEMMA, '<|tool_call>call:f{a:<|"|>cut sho', "", [("f", '{"a": "cut sho')]),
         (MISTRAL_LIST, f'[TOOL_CALLS] [{F[:-1]}, "id": "abcdefghi"}}, {TIME}]', "", BOTH),
         (MISTRAL, 'Hm.[TOOL_CALLS]f[ARGS]{"a": [1, "}"]}[TOOL_CALLS]get_time[CALL_ID]a1b2c3d4e[ARGS]{}', "Hm.", BOTH),
     ],
@@ -80,13 +99,15 @@ def test_reasoning_is_kept_apart_and_may_mention_calls():
         (MISTRAL_LIST, f"[TOOL_CALLS][{F}]"),
         (MISTRAL, '[TOOL_CALLS]f[ARGS]{"a": [1, "}"]}'),
         (LLAMA3, f"<|python_tag|>{F}"),
+        (QWEN_XML, XML_F),
+        (GEMMA, GEMMA_F),
     ],
 )
 def test_a_whole_call_in_reasoning_that_never_closes_is_a_call(form, call):
     text = f"<think>Use {form.opener} now.\n{call}"
     for cuts in ((), range(len(text))):
         assert parse(text, form, THINK, cuts) == (f"Use {form.opener} now.", "", BOTH[:1])
-    for unfit in (call.replace('"f"', '"g"').replace("]f[", "]g["), call[: call.index("[1")]):
+    for unfit in (re.sub(r"\bf\b", "g", call), call[: call.index("[1")]):
         assert parse(f"<think>{unfit}", form, THINK) == (unfit.rstrip(), "", [])
     parser = ReplyParser(form, THINK, NAMES)
     assert not (parser.feed(text) + parser.finish(cut_short=True)).calls  # the model might yet have changed its mind
@@ -103,6 +124,7 @@ def test_text_and_arguments_stream_without_waiting_for_the_end():
 
 
 PIECES = [marker for form in CALL_FORMATS for marker in form.markers]
+PIECES += ["<function=f>", "<parameter=a>", "</parameter>", "</function>", "call:f{", " to=functions.f", "analysis"]
 PIECES += [*THINK[:2], F, '{"name": "f"', '"arguments":', '"id"', "f", "é🙂", *'{}[]",;:\\< \n']
 debris = st.lists(st.sampled_from(PIECES), max_size=14).map("".join)
 cuts = st.lists(st.integers(0, 200), max_size=30)
@@ -113,16 +135,18 @@ cuts = st.lists(st.integers(0, 200), max_size=30)
 def test_any_text_parses_the_same_under_any_chunking_and_without_a_call_is_unchanged(text, form, cuts):
     _, content, calls = whole = parse(text, form, THINK)
     assert parse(text, form, THINK, cuts) == parse(text, form, THINK, range(len(text))) == whole
-    if not calls and not text.lstrip().startswith("<think>"):
+    if form is not HARMONY and not calls and not text.lstrip().startswith("<think>"):
         assert content == text
 
 
 values = st.recursive(st.none() | st.integers() | debris, lambda inner: st.lists(inner, max_size=3), max_leaves=5)
-written_calls = st.lists(st.tuples(st.sampled_from(NAMES), st.dictionaries(debris, values, max_size=3)), max_size=3)
+written_calls = st.lists(
+    st.tuples(st.sampled_from(list(NAMES)), st.dictionaries(debris, values, max_size=3)), max_size=3
+)
 
 
 @seeded
-@given(written_calls, st.sampled_from(CALL_FORMATS), st.sampled_from([None, 2]), cuts)
+@given(written_calls, st.sampled_from([HERMES, LLAMA3, MISTRAL_LIST, MISTRAL]), st.sampled_from([None, 2]), cuts)
 def test_arguments_survive_whatever_their_strings_hold(calls, form, indent, cuts):
     objects = [json.dumps({"name": name, form.arguments_key: value}, indent=indent) for name, value in calls]
     text = {
