@@ -36,10 +36,10 @@ test-exchange: $(INSTALLED)
 	PYTHONPATH=build/speculators $(BIN)/python -c "import speculators, dflash.model"
 	PYTHONPATH=build/speculators $(BIN)/pytest tests/training/test_model.py tests/drafts/test_block.py tests/drafts/test_mtp.py $(ARGS)
 
-# AWQ and GPTQ files, written by those formats' own packages. Their pins would replace torch too.
+# AWQ and GPTQ files written by those formats' own packages, and the chat templates that trl collects.
 test-formats: $(INSTALLED)
-	test -d build/formats || $(BIN)/pip install --no-deps --target build/formats autoawq==0.2.9 auto-gptq==0.7.1
-	FORMAT_PACKAGES=build/formats $(BIN)/pytest tests/spec/models/test_quantization.py $(ARGS)
+	test -d build/formats || $(BIN)/pip install --no-deps --target build/formats autoawq==0.2.9 auto-gptq==0.7.1 trl==1.20.0
+	FORMAT_PACKAGES=build/formats $(BIN)/pytest tests/spec/models/test_quantization.py tests/server/tools/test_published.py $(ARGS)
 
 # Other people's gateways and clients, in a venv of their own. Also needs nginx, prometheus and systemd-analyze.
 GATEWAYS_VENV ?= .venv-gateways

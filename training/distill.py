@@ -39,6 +39,7 @@ def distill(plan: Plan, started: float | None = None) -> None:
     given = read_conversations(plan.prompts, plan.encoding) if plan.prompts else []
     accelerator = start_accelerator(plan)
     target, recipe = Checkpoint.open(plan.model), plan.recipe
+    target.check_gives_states()
     jobs = Jobs(given, Tokenizer.load(plan.model, plan.chat_template), recipe, plan.use_answers)
     jobs.check(plan.model, target.architecture.vocab_size)
     base = starting_draft(plan, target)

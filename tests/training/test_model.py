@@ -53,7 +53,7 @@ def served_chain(head, target, features, tokens, root):
         head, Model(target, load_kernels("reference", "cpu", torch.float32, 1), 64, "none"), 64, "none"
     )
     served.allocate(4)
-    hidden = served.features([features[: root + 1]])
+    hidden = served.features(list(features[: root + 1].chunk(3, 1)))
     served.remember(hidden[:root], tokens[:root], paged.Batch.of([paged.Rows.chain(range(4), 1, root)], CPU))
     hidden = hidden[root:]
     for row in range(root, root + 3):

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from draftwood.drafts.eagle3.checkpoint import load_head, save_head, target_fingerprint
 from draftwood.drafts.eagle3.config import Eagle3Checkpoint, default_aux_layers
-from draftwood.drafts.eagle3.vocabulary import frequent_rows
 from draftwood.drafts.shipped import shipped_draft
+from draftwood.drafts.vocabulary import frequent_rows
 from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.training.data.batches import Batch, shuffled_forever

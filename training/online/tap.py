@@ -7,7 +7,8 @@ from collections.abc import Callable
 from draftwood.drafts.draft_model import ModelDrafter
 from draftwood.drafts.eagle3.checkpoint import target_fingerprint
 from draftwood.drafts.eagle3.config import default_aux_layers
-from draftwood.drafts.eagle3.drafter import Eagle3Drafter
+from draftwood.drafts.eagle3.model import Eagle3Model
+from draftwood.drafts.head_drafter import HeadDrafter
 from draftwood.spec.engine import Engine
 from draftwood.spec.errors import UserError
 from draftwood.spec.outputs import Step
@@ -29,9 +30,10 @@ class TrafficTap:
 
     def __init__(self, config: LearnConfig, engine: Engine) -> None:
         drafters, shape = {each.name: each for each in engine.drafter_set.drafters}, engine.model.architecture
-        if ModelDrafter.name in drafters:
-            raise UserError("--learn trains an EAGLE-3 head, so --draft must be one, or auto or lookup")
-        head = drafters.get(Eagle3Drafter.name)
+        head = drafters.get(HeadDrafter.name)
+        if ModelDrafter.name in drafters or (head and not isinstance(getattr(head, "model", None), Eagle3Model)):
+            raise UserError("--learn trains an EAGLE-3 head, so --draft must be one; --draft lookup starts a new one")
+        engine.model.checkpoint.check_gives_states()
         self._aux_layers = head.aux_layers if head else default_aux_layers(shape.layers)
         self._width = len(self._aux_layers) * shape.hidden_size
         self._config, self._engine, self._folder = config, engine, LearnFolder(config.folder)

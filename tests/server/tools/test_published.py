@@ -1,0 +1,72 @@
+"""Each family's own chat template, as the trl package collects them. `make test-formats` runs this."""
+
+import json
+import os
+from pathlib import Path
+
+import llguidance.hf
+import pytest
+from llguidance import LLMatcher
+
+from draftwood.spec.text.tokenizer import Tokenizer
+from tests.server.protocol.in_process import answer, processor_for, translate
+from tests.server.tools.families import tokenizer_for, tool
+
+PACKAGES = os.environ.get("FORMAT_PACKAGES")
+pytestmark = pytest.mark.skipif(not PACKAGES, reason="run by `make test-formats`")
+
+# Each template's family among the small ones, and the text with which the model ends a turn of calls.
+TEMPLATES = {
+    "qwen3": ("hermes", "<|im_end|>"),
+    "qwen3_coder": ("qwen_xml", "<|im_end|>"),
+    "qwen3_5_think": ("qwen_xml", "<|im_end|>"),
+    "qwen3_5_nothink": ("qwen_xml", "<|im_end|>"),
+    "gemma4": ("gemma", "<|tool_response>"),
+    "gemma4_v10": ("gemma", "<|tool_response>"),
+    "gptoss": ("harmony", "<|call|>"),
+    "phi4_mini": ("phi", "<|end|>"),
+    "mistral_medium_3_5": ("mistral", "<end>"),
+}
+ARGUMENTS = {"city": 'Oslo "Norway"', "days": 3, "hourly": True, "parts": ["wind", "7"]}
+TYPES = {"city": {"type": "string"}, "days": {"type": "integer"}, "hourly": {"type": "boolean"}}
+TYPES["parts"] = {"type": "array", "items": {"type": "string"}}
+TOOLS = [tool("forecast", {"type": "object", "properties": TYPES, "required": list(TYPES)})]
+QUESTION = {"role": "user", "content": "Will it rain?"}
+
+
+def published(name, family="hermes"):
+    hf = tokenizer_for(family, thinks=name.startswith("qwen3") and name != "qwen3_coder")
+    hf.bos_token, hf.chat_template = "<end>", Path(PACKAGES, "trl", "chat_templates", f"{name}.jinja").read_text()
+    return processor_for(Tokenizer(hf), max_model_len=8192)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_call_as_the_template_writes_it_is_parsed_allowed_and_taken_back(name):
+    family, ending = TEMPLATES[name]
+    own, body = published(name, family), {"messages": [QUESTION], "tools": TOOLS}
+    call = {"id": "call_1", "function": {"name": "forecast", "arguments": json.dumps(ARGUMENTS)}}
+    prompt = own.tokenizer.render_chat([QUESTION], tools=TOOLS)
+    history = [QUESTION, {"role": "assistant", "tool_calls": [call]}]
+    whole = own.tokenizer.render_chat(history, tools=TOOLS, add_generation_prompt=False)
+    turn = whole[len(os.path.commonprefix([prompt, whole])) :].partition(ending)[0]
+    turn = turn[turn.index("<|tool_call>") :] if family == "gemma" else turn  # its prompt may hold an empty thought
+
+    message = answer(own, own.tokenizer.encode(turn), **body)["message"]
+    [function] = (call["function"] for call in message["tool_calls"])
+    assert (function["name"], json.loads(function["arguments"])) == ("forecast", ARGUMENTS)
+    assert not message["content"]
+
+    grammar = translate(own, **body, tool_choice="required").choices[0].request.grammar
+    matcher = LLMatcher(llguidance.hf.from_tokenizer(own.tokenizer.hf, slices=[]), grammar, log_level=0)
+    assert matcher.consume_tokens(own.tokenizer.encode(turn)) and matcher.is_accepting(), turn
+
+    result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "sleet"}
+    again = translate(own, messages=[QUESTION, message, result], tools=TOOLS).choices[0].request.prompt
+    assert "sleet" in own.tokenizer.hf.decode(again).partition("Norway")[2]
+
+
+@pytest.mark.parametrize("name", ["gemma3", "phi3", "phi3_5", "phi4", "mistral"])
+def test_a_template_without_tools_answers_without_them(name):
+    own = published(name)
+    messages = [{"role": "system", "content": "Be brief."}, QUESTION]
+    assert answer(own, own.tokenizer.encode("No."), messages=messages, tools=TOOLS)["message"]["content"] == "No."
