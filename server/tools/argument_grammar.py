@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from draftwood.server.tools.fields import ARGUMENTS_ID, Constraint, Schema
+from draftwood.server.tools.fields import Constraint, Schema
 from draftwood.server.tools.rules import Rules, literal
 from draftwood.server.tools.variants import SchemaError, Variants, listed
 from draftwood.spec.text.formats import GEMMA_QUOTE
@@ -125,11 +125,9 @@ class ArgumentGrammar:
         self._check(schema, schema.keys() - {"allOf", "oneOf"})
         schema = {key: value for key, value in schema.items() if key not in ("allOf", "oneOf")}
         if '"$ref"' in (text := json.dumps(schema)):  # its references start from the parameters, which have to be there
-            definitions = self._root.get("$defs")
-            named = (definitions if isinstance(definitions, dict) else {}) | {"draftwood": schema}
-            root = {key: value for key, value in self._root.items() if key != "$schema"}
-            root |= {"$id": ARGUMENTS_ID, "$defs": named}
-            schema = {"$ref": f"{ARGUMENTS_ID}#/$defs/draftwood", "$defs": {"arguments": root}}
+            root = {key: value for key, value in self._root.items() if key not in ("$schema", "$id")}
+            nested = json.dumps(schema | {"$defs": {"arguments": root}})
+            schema = json.loads(nested.replace('"$ref": "#', '"$ref": "#/$defs/arguments'))
         self._variants.spend(len(json.dumps(schema)) // 16)
         if text not in self._parts:
             self._parts[text] = self._rules.part(replace(self._parameters, value=schema, white_space=white_space))

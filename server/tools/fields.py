@@ -8,7 +8,6 @@ from draftwood.spec.errors import RequestError
 
 MAX_TOOLS = 1024
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-ARGUMENTS_ID = "urn:draftwood:arguments"  # keeps the references in parameters working inside a larger schema
 Schema = dict[str, Any]
 
 

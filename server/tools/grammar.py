@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from draftwood.server.tools.argument_grammar import ArgumentGrammar
-from draftwood.server.tools.fields import ARGUMENTS_ID, Constraint, Schema, Tool, ToolChoice
+from draftwood.server.tools.fields import Constraint, Schema, Tool, ToolChoice
 from draftwood.server.tools.rules import Rules, literal
 from draftwood.server.tools.schema import check_sizes
 from draftwood.server.tools.variants import SchemaError, Variants
 from draftwood.spec.errors import RequestError
 from draftwood.spec.text.formats import HARMONY, CallFormat, Thinking
 
+ARGUMENTS_ID = "urn:draftwood:arguments"  # keeps the references in parameters working inside a larger schema
 SCHEMA_STEPS = 200_000  # for all of a request's tools; about a tenth of a second
 
 

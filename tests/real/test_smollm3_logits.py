@@ -25,7 +25,8 @@ def test_its_logits_match_transformers_at_each_precision():
     checkpoint = Checkpoint.open(MODEL)
     tokens = torch.tensor(checkpoint.tokenizer.hf.encode(TEXT))
     expected = their_logits(MODEL, tokens)
-    assert_close(our_logits(checkpoint, tokens), expected, atol=2e-3, rtol=1e-3)
+    assert_close(our_logits(checkpoint, tokens, "reference"), expected, atol=5e-4, rtol=0)
+    assert_close(our_logits(checkpoint, tokens), expected, atol=2e-2, rtol=0)  # the C++ sums in another order
     for quantize, most_kl in (("none", 1e-3), ("int8", 1e-2)):
         ours = our_logits(checkpoint, tokens, dtype=torch.bfloat16, quantize=quantize).log_softmax(-1)
         assert torch.nn.functional.kl_div(ours, expected.softmax(-1), reduction="batchmean") < most_kl

@@ -36,7 +36,8 @@ def template(call: str, thinks: bool = False) -> str:
 
 XML_CALL = (
     "<tool_call>\n<function={{ call.function.name }}>{{ '\n' }}{% for key, value in call.function.arguments | items %}"
-    "<parameter={{ key }}>\n{{ value | tojson if value is iterable and value is not string else value }}\n</parameter>\n"
+    "<parameter={{ key }}>\n"
+    "{{ value | tojson if value is iterable and value is not string else value }}\n</parameter>\n"
     "{% endfor %}</function>\n</tool_call>"
 )
 GEMMA_VALUE = (

@@ -57,6 +57,10 @@ class Model:
                 return parser.feed(self.tokenizer.decode(tokens)) + parser.finish()
             assert matcher.consume_token(token), matcher.get_error()
             tokens.append(token)
+            if (thinking := reply.thinking) and self.tokenizer.decode(tokens[-40:]).endswith(thinking.opener):
+                tokens += (closer := self.tokenizer.encode(thinking.closer))  # chance would never spell it out
+                assert matcher.consume_tokens(closer)
+            assert len(tokens) < 20_000
 
     def call(self, name, arguments):
         """As the chat template writes it."""

@@ -8,6 +8,7 @@ import llguidance.hf
 import pytest
 from llguidance import LLMatcher
 
+from draftwood.drafts.eagle3.graft import common_length
 from draftwood.spec.text.tokenizer import Tokenizer
 from tests.server.protocol.in_process import answer, processor_for, translate
 from tests.server.tools.families import tokenizer_for, tool
@@ -48,8 +49,9 @@ def test_a_call_as_the_template_writes_it_is_parsed_allowed_and_taken_back(name)
     prompt = own.tokenizer.render_chat([QUESTION], tools=TOOLS)
     history = [QUESTION, {"role": "assistant", "tool_calls": [call]}]
     whole = own.tokenizer.render_chat(history, tools=TOOLS, add_generation_prompt=False)
-    turn = whole[len(os.path.commonprefix([prompt, whole])) :].partition(ending)[0]
-    turn = turn[turn.index("<|tool_call>") :] if family == "gemma" else turn  # its prompt may hold an empty thought
+    # Gemma's prompt may end with an empty thought, which its history lacks.
+    start = whole.index("<|tool_call>") if family == "gemma" else common_length(prompt, whole)
+    turn = whole[start:].partition(ending)[0]
 
     message = answer(own, own.tokenizer.encode(turn), **body)["message"]
     [function] = (call["function"] for call in message["tool_calls"])
