@@ -41,7 +41,7 @@ test-formats: $(INSTALLED)
 	test -d build/formats || $(BIN)/pip install --no-deps --target build/formats autoawq==0.2.9 auto-gptq==0.7.1 trl==1.20.0
 	FORMAT_PACKAGES=build/formats $(BIN)/pytest tests/spec/models/test_quantization.py tests/server/tools/test_published.py $(ARGS)
 
-# Other people's gateways and clients, in a venv of their own. Also needs nginx, prometheus and systemd-analyze.
+# Other people's gateways and clients, in a venv of their own. Also needs npm, nginx, prometheus and systemd-analyze.
 GATEWAYS_VENV ?= .venv-gateways
 test-gateways: $(INSTALLED) $(GATEWAYS_VENV)/installed
 	GATEWAYS_VENV=$(GATEWAYS_VENV) $(BIN)/pytest tests/gateways $(ARGS)
@@ -49,6 +49,7 @@ test-gateways: $(INSTALLED) $(GATEWAYS_VENV)/installed
 $(GATEWAYS_VENV)/installed: tests/gateways/requirements.txt
 	$(PYTHON) -m venv $(GATEWAYS_VENV)
 	$(GATEWAYS_VENV)/bin/pip install --constraint constraints.txt --requirement $<
+	npm install --prefix $(GATEWAYS_VENV) @openai/codex@0.177.3
 	touch $@
 
 # schemathesis, in a venv of its own. OPENAI_OPENAPI=FILE also fuzzes from OpenAI's own OpenAPI file.

@@ -70,6 +70,7 @@ ONLY = {
     "--task --runner": (("auto", "generate"), "only generation is served"),
     "--max-logprobs": (tuple(map(str, range(21))), "a request gets at most 20 alternatives"),
 }
+STORED_FORMATS = ("awq", "compressed-tensors", "gptq", "modelopt", "mxfp4")  # also with a kernel's name after them
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -140,6 +141,8 @@ def json_object(value: str) -> Settings:
 
 
 def quantization(value: str) -> Settings:
+    if value.lower().startswith(STORED_FORMATS):
+        return needless("a checkpoint's config.json says how it is quantised", value)
     if value.lower() not in CHOICES["quantize"]:
         refuse("serve the unquantised checkpoint with --quantize int8, int4 or fp8")
     return {"quantize": value.lower()}

@@ -127,6 +127,8 @@ def integers(bits: int, values: Tensor, scales: Tensor, zeros: Tensor, groups: T
     size, kind = -(-inputs // count), "uint8" if bits == 8 else f"int{bits}"
     if groups is not None and (groups >= 0).all() and not torch.equal(groups.long(), torch.arange(inputs) // size):
         scales, zeros, size = scales[:, groups.long()], zeros[:, groups.long()], 1
+    if bits == 8 and (zeros == 128).all():  # symmetric, and stored with an offset
+        return Codes("int8", (values ^ 128).view(torch.int8), scales.float(), None, size)
     return Codes(kind, values, scales.float(), zeros.float(), size)
 
 

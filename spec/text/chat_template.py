@@ -53,7 +53,8 @@ class ChatTemplate:
         self._inline_markers = () if self.thinking and self.thinking.header_end else self.markers
 
         undescribed = {"type": "function", "function": {"name": PROBE, "parameters": PROBE_PARAMETERS}}
-        self._needs_descriptions = PROBE not in self._try([QUESTION], **{self._tools_variable: [undescribed]})
+        bare_offer = self._try([QUESTION], **{self._tools_variable: [undescribed]})
+        self._needs_descriptions = PROBE not in bare_offer and not self._tools_in_system
         self._takes_empty_turn = bool(self._try([QUESTION, ANSWER | {"content": ""}, QUESTION]))
         self._shows_call = "Oslo" in call
         self._shows_two_calls = all(

@@ -43,6 +43,7 @@ def parse(monkeypatch):
         ("--speculative-config.method eagle3 --speculative_config.model=org/a_b.c", {"draft": "org/a_b.c"}),
         ("-sc.model org/head -sc.revision v2", {"draft": "org/head@v2"}),
         ("--speculative-model org/small --num-speculative-tokens 5", {"draft": "org/small"}),
+        ("m -q awq_marlin", {"model": "m"}),
         ("-O3 -pp 1 --trust-remote-code --enable-auto-tool-choice --tool-call-parser hermes m", {"model": "m"}),
     ],
 )
@@ -59,7 +60,7 @@ def test_several_served_names_may_follow_one_flag_unless_one_of_them_is_the_mode
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
-        ("--quantization awq", "--quantize int8, int4 or fp8"),
+        ("--quantization bitsandbytes", "--quantize int8, int4 or fp8"),
         ("--pipeline-parallel-size 2", "--tensor-parallel-size"),
         ("--lora-modules a=b c=d", "adapter as MODEL"),
         ("""--speculative-config '{"method": "medusa", "model": "a"}'""", "eagle3"),

@@ -33,7 +33,7 @@ std::vector<float> attention() {
     auto shape = array<int64_t>();  // format, pages, heads, kv_heads, head_dim
     auto rope = array<float>(), qkv = array<float>();
     auto pages = array<int64_t>(), trunks = array<int64_t>();
-    Batch batch(std::vector{Batch::Rows{pages, trunks, array<uint64_t>(), 0}});
+    Batch batch(std::vector{Batch::Rows{pages, trunks, array<uint64_t>(), 0, false}});
     Cache cache{Format(shape[0]), nullptr, 1, int(shape[1]), int(shape[3]), int(shape[4])};
     std::vector<char> memory(cache.pages * cache.page_bytes(), -1);
     std::vector<float> out(trunks.size() * shape[2] * shape[4]);

@@ -19,6 +19,7 @@ OTHERS = {
     "cohere": {"logit_scale": 0.3, "pad_token_id": 0},
     "granite": {"attention_multiplier": 0.1, "logits_scaling": 3.0, "embedding_multiplier": 2.0},
     "gpt_neox": {},
+    "gptj": {"rotary_dim": 8},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32},
     "starcoder2": {"sliding_window": 9},
@@ -61,7 +62,7 @@ def test_it_runs_on_the_graph_runner(tmp_path):
     ("kind", "settings", "named"),
     [
         ("gemma2", {}, "attn_logit_softcapping"),
-        ("gptj", {"rotary_dim": 8}, "attention interface"),
+        ("bloom", {}, "attention interface"),
         ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}, "conv layers"),
     ],
 )

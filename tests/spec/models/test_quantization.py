@@ -56,7 +56,9 @@ def rewrite(folder, quantize, settings):
 
 def compress(folder, preset):
     scheme = preset_name_to_scheme(preset, ["Linear"])
-    scheme.input_activations, args = None, scheme.weights
+    args = scheme.weights
+    if preset != "W8A8":  # its format follows from its activations, which need no calibration
+        scheme.input_activations = None
     model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
     apply_quantization_config(model, QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"]))
     for module in (module for module in model.modules() if hasattr(module, "weight_scale")):
@@ -166,7 +168,8 @@ def random_grid(module, bits, groups):
     """Scales and zeros of [outputs, groups], and a weight that lies on them."""
     shape = module.out_features, int(groups.max()) + 1
     scales, zeros = ((torch.rand(shape) + 1) / 2 ** (bits + 3)).half().float(), torch.randint(1, 2**bits, shape).float()
-    module.weight.data = (torch.randint(2**bits, module.weight.shape) - zeros[:, groups]) * scales[:, groups]
+    codes = (zeros[:, groups] + torch.randn(module.weight.shape) * 2**bits / 4).round().clamp(0, 2**bits - 1)
+    module.weight.data = (codes - zeros[:, groups]) * scales[:, groups]
     return scales, zeros
 
 
