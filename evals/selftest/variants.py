@@ -23,7 +23,7 @@ HYBRID = {
     "num_hidden_layers": 2,
     "layer_types": ["linear_attention", "full_attention"],
 }
-SINKS = {"model_type": "gpt_oss", "head_dim": 64, "num_attention_heads": 64}
+SINKS = {"model_type": "gpt_oss", "head_dim": 64, "num_attention_heads": 64, "max_position_embeddings": 131072}
 WIDE_HEADS = {"model_type": "gemma4_text", "num_attention_heads": 16, "hidden_size_per_layer_input": 0}  # of 512
 SETTINGS = (  # weights, KV cache and family
     ("none", "auto", LLAMA),

@@ -15,6 +15,7 @@ from draftwood.verify_kernels.interface import GatedDeltaSpec
 from draftwood.verify_kernels.triton.device import DeviceProperties
 
 # The cells; the last inputs of q, k and v, each a ring of [taps, channels]; and the rings' next place.
+# Triton's compiler refuses a global that holds a subscripted type, so kernels name these two in quotes.
 State = tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]
 Weights = tuple[tl.tensor, tl.tensor, tl.tensor]  # the convolution, the decay rates and dt's bias
 
@@ -33,7 +34,7 @@ class Sizes(NamedTuple):
 
 
 @triton.jit
-def _places(states: tl.tensor, slots: tl.tensor, next_place: tl.tensor, S: tl.constexpr) -> tuple[Any, Any]:
+def _places(states: tl.tensor, slots: tl.tensor, next_place: tl.tensor, S: tl.constexpr) -> "tuple[Any, Any]":
     """Where this program's cells and three rings are stored, and a mask for each."""
     i, j, width = tl.arange(0, S.k_tile), tl.arange(0, S.v_tile)[None, :], 2 * S.k + S.v
     own = states + (tl.load(slots + tl.program_id(0)) * S.heads + tl.program_id(1)) * (S.k * S.v + (S.taps - 1) * width)
@@ -48,7 +49,7 @@ def _places(states: tl.tensor, slots: tl.tensor, next_place: tl.tensor, S: tl.co
 
 
 @triton.jit
-def _restore(states: tl.tensor, slots: tl.tensor, begun: tl.tensor, S: tl.constexpr) -> State:
+def _restore(states: tl.tensor, slots: tl.tensor, begun: tl.tensor, S: tl.constexpr) -> "State":
     next_place = tl.full([], 0, tl.int32)
     at, real = _places(states, slots, next_place, S)
     cells, q = tl.load(at[0], real[0] & begun, 0.0), tl.load(at[1], real[1] & begun, 0.0)
@@ -56,7 +57,7 @@ def _restore(states: tl.tensor, slots: tl.tensor, begun: tl.tensor, S: tl.conste
 
 
 @triton.jit
-def _save(state: State, states: tl.tensor, slots: tl.tensor, S: tl.constexpr) -> None:
+def _save(state: "State", states: tl.tensor, slots: tl.tensor, S: tl.constexpr) -> None:
     at, real = _places(states, slots, state[4], S)
     tl.debug_barrier()  # other threads read these places, before and after
     for part in tl.static_range(4):
@@ -77,7 +78,7 @@ def _convolve(
 
 
 @triton.jit
-def _advance(state: State, x: tl.tensor, weights: Weights, S: tl.constexpr) -> tuple[State, tl.tensor]:
+def _advance(state: "State", x: tl.tensor, weights: "Weights", S: tl.constexpr) -> "tuple[State, tl.tensor]":
     """The state after the row at `x`, and what the row's query reads from it."""
     cells, q_past, k_past, v_past, next_place = state
     conv, decay_rates, dt_bias = weights
@@ -96,9 +97,9 @@ def _advance(state: State, x: tl.tensor, weights: Weights, S: tl.constexpr) -> t
 
 @triton.jit
 def _follow(
-    state: State, table: tl.tensor, rows: tl.tensor, root: tl.tensor, end: tl.tensor, path: tl.tensor,
-    weights: Weights, S: tl.constexpr,
-) -> State:  # fmt: skip
+    state: "State", table: tl.tensor, rows: tl.tensor, root: tl.tensor, end: tl.tensor, path: tl.tensor,
+    weights: "Weights", S: tl.constexpr,
+) -> "State":  # fmt: skip
     """From a root's state to that at the end of a path. `table` is a ring of inputs."""
     for row in range(root + 1, end):
         if (path >> (row - root)) & 1 != 0:

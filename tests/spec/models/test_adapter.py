@@ -67,7 +67,7 @@ def test_base_model_replaces_a_quantised_base(tmp_path, tied):
     expected, copy = adapt(tied, tmp_path / "adapter"), tiny_model(tmp_path / "4bit")
     edit(tmp_path / "4bit/config.json", quantization_config={"quant_method": "bitsandbytes"})
     edit(tmp_path / "adapter/adapter_config.json", base_model_name_or_path=copy)
-    with pytest.raises(UserError, match=r"--base-model.*BITSANDBYTES"):
+    with pytest.raises(UserError, match=r"--base-model.*bitsandbytes"):
         make_engine(tmp_path / "adapter")
     checkpoint = make_engine(tmp_path / "adapter", base_model=tied).model.checkpoint
     assert_close(our_logits(checkpoint, TOKENS), expected, atol=2e-3, rtol=1e-3)

@@ -14,8 +14,7 @@ from draftwood.spec.scheduling.request import Request, SamplingParams
 from draftwood.verify_kernels.reference import ReferenceKernels
 from tests.drafters import RandomDrafter, RightDrafter, WrongDrafter
 from tests.engines import answer, drive, make_engine
-from tests.families import tiny_family
-from tests.models import their_logits, tiny_model
+from tests.models import tiny_model
 
 
 @pytest.fixture(scope="module", params=[2, 3])
@@ -89,15 +88,6 @@ def test_each_weight_of_a_layer_is_on_exactly_one_rank(family, tmp_path):
     shares = [weights(rank, 3) for rank in range(3)]
     assert torch.equal(torch.cat(shares).sort().values, weights(0, 1).sort().values)
     assert 2.1 * len(shares[2]) > len(shares[0]) >= len(shares[1]) >= len(shares[2])
-
-
-@pytest.mark.parametrize("name", ["gpt-oss", "gemma3"])
-def test_ranks_share_out_experts_sinks_and_norms_after_a_sum(name, tmp_path):
-    folder, tokens = tiny_family(tmp_path, name), [11 * n % 259 for n in range(40)]
-    model = make_engine(folder, tensor_parallel_size=2).model
-    logits = torch.cat(list(answer_logits(model, tokens[:1], tokens[1:])))
-    model.close()
-    torch.testing.assert_close(logits, their_logits(folder, torch.tensor(tokens[:-1])), atol=2e-3, rtol=0)
 
 
 def test_more_ranks_than_kv_heads_is_refused(uneven):

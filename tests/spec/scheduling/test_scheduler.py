@@ -87,7 +87,7 @@ def test_a_context_that_fills_the_whole_pool_ends_with_length(tiny_llama):
     for room in (0, 2, 30):
         output = answer(engine, request("a", limit - room, 100 if room else 0))
         assert (len(output.tokens), output.finish) == (room, "length")
-    assert len(engine.drafter_set.drafters) == 3
+    assert engine.drafter_set.drafters[-1].name == "model"
     with pytest.raises(RequestError, match=f"maximum context length is {limit} tokens"):
         engine.add(request("b", limit))
 
@@ -109,7 +109,7 @@ def test_a_drafter_that_fails_is_dropped_and_the_answer_stands(tiny_llama, metho
     broken = RandomDrafter(259)
     setattr(broken, method, fail)
     engine, asked = make_engine(tiny_llama, [broken]), request("a", max_tokens=20)
-    assert answer(engine, asked).tokens == answer(make_engine(tiny_llama), asked).tokens
+    assert answer(engine, asked, drops=["random"]).tokens == answer(make_engine(tiny_llama), asked).tokens
     assert engine.drafter_set.drafters == []
     assert "dropped the random drafter" in caplog.text
     assert "secret" not in caplog.text

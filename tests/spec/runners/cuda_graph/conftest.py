@@ -81,7 +81,7 @@ def padded(folder, monkeypatch):
         monkeypatch.setattr(build, "captures", lambda device: capture)
         if not ON_GPU:
             tape.install(monkeypatch)
-            monkeypatch.setattr(StepCosts, "measure", lambda *_: StepCosts({1: 5.0, 16: 5.1, 64: 7.0}))
+            monkeypatch.setattr(StepCosts, "measure", lambda *_, **__: StepCosts({1: 5.0, 16: 5.1, 64: 7.0}))
         if not ON_GPU and not whole:
             monkeypatch.setattr(TritonKernels, "linear", ReferenceKernels().linear)
             monkeypatch.setattr(TritonKernels, "rms_norm", ReferenceKernels().rms_norm)
