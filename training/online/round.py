@@ -120,7 +120,11 @@ class Round:
     def _grafts(self) -> Iterator[Eagle3Checkpoint]:
         try:
             if donor := find_donor(RECIPE.donor, self.target):
-                yield graft(donor, self.target, self.layers, [*self.general, *reversed(self.train)], self.device)
+                head = graft(donor, self.target, self.layers, [*self.general, *reversed(self.train)], self.device)
+                with self.folder.staging() as staged:  # so that it trains on its token rows as they are stored
+                    save_head(head, staged)
+                    head = load_head(staged, self.target)
+                yield head
         except UserError as error:
             self.report(f"starting from nothing, since a graft needs its donor's model: {error}")
 

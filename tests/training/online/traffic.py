@@ -16,6 +16,7 @@ def learnable_model(folder):
     """Each token mostly settles the next, and it is slow to fall into a loop, which lookup would have already."""
     model = AutoModelForCausalLM.from_pretrained(tiny_model(folder, initializer_range=0.04, tie_word_embeddings=False))
     model.get_input_embeddings().weight.data *= 12
+    model.get_output_embeddings().weight.data *= 12  # or its soft labels would be nearly flat
     model.save_pretrained(folder)
     return str(folder)
 
