@@ -8,6 +8,7 @@ from draftwood.drafts.draft_model import ModelDrafter
 from draftwood.drafts.eagle3.model import Eagle3Model
 from draftwood.drafts.head_drafter import HeadDrafter
 from draftwood.drafts.loader import Draft, make_drafter, placed, with_lookup
+from draftwood.spec.build import kv_cache_dtype
 from draftwood.spec.engine import Engine
 
 MODEL_DRAFTERS = (HeadDrafter.name, ModelDrafter.name)
@@ -26,7 +27,7 @@ def install_draft(engine: Engine, draft: Draft, words: str, keep_prefixes: bool 
     model = drafter.model
     inherits = bool(old) and isinstance(model, Eagle3Model) and model.inherit_cache(getattr(old[0], "model", None))
     if not inherits:
-        drafter.model.allocate(engine.info.kv_pages, config.kv_cache_dtype)
+        drafter.model.allocate(engine.info.kv_pages, kv_cache_dtype(config, engine.model.kernels))
     kept = [running for running in engine.drafter_set.drafters if running not in old]
     new = placed(drafter, config, target)
     for sequence in engine.scheduler.running:

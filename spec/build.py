@@ -22,7 +22,7 @@ from draftwood.spec.speculation.drafter import Observer
 from draftwood.spec.speculation.drafter_set import DrafterSet
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch, Rows
 from draftwood.verify_kernels.cpu.machine import free_memory_bytes
-from draftwood.verify_kernels.interface import KVCache
+from draftwood.verify_kernels.interface import Kernels, KVCache
 
 log, progress = logging.getLogger(__name__), logging.getLogger("draftwood.progress")
 
@@ -48,6 +48,11 @@ def context_length(config: EngineConfig, checkpoint: Checkpoint) -> int:
     if (config.max_model_len or 0) > most:
         raise UserError(f"max_model_len is {config.max_model_len}, but {checkpoint.name} has only {most} positions")
     return config.max_model_len or most
+
+
+def kv_cache_dtype(config: EngineConfig, kernels: Kernels) -> str:
+    quantized = config.kv_cache_dtype == "auto" and config.quantize != "none"
+    return kernels.quickest_kv_dtype if quantized else config.kv_cache_dtype
 
 
 def pool_bytes(config: EngineConfig, device: torch.device, context_bytes: int) -> float:
@@ -86,9 +91,9 @@ def pool_sizes(
 def assemble(
     config: EngineConfig, model: Model, drafters: Sequence[Observer], draft: str, draft_models: Sequence[Paged] = ()
 ) -> Engine:
-    checkpoint = model.checkpoint
+    checkpoint, kv_dtype = model.checkpoint, kv_cache_dtype(config, model.kernels)
     paged: list[Paged] = [model, *draft_models]
-    max_len, page_bytes = context_length(config, checkpoint), sum(p.page_bytes(config.kv_cache_dtype) for p in paged)
+    max_len, page_bytes = context_length(config, checkpoint), sum(p.page_bytes(kv_dtype) for p in paged)
     pages, state_slots = pool_sizes(config, model.kernels.device, max_len, page_bytes, model.state_bytes)
     if (fits := pages * PAGE_TOKENS - 1) < max_len:
         if config.max_model_len or pages < 2:
@@ -96,9 +101,9 @@ def assemble(
             raise UserError(f"a context of {max_len} tokens needs a KV pool of {needed_gb:.3g} GB; raise kv_cache_gb")
         log.warning("the KV pool limits the context to %d tokens; raise kv_cache_gb for all %d", fits, max_len)
         max_len = fits
-    model.allocate(pages, config.kv_cache_dtype, state_slots)
+    model.allocate(pages, kv_dtype, state_slots)
     for part in draft_models:
-        part.allocate(pages, config.kv_cache_dtype)
+        part.allocate(pages, kv_dtype)
     info = ModelInfo(
         vocab_size=checkpoint.architecture.vocab_size,
         max_model_len=max_len,
@@ -118,10 +123,7 @@ def assemble(
 
 
 def uses_graphs(config: EngineConfig, model: Model) -> bool:
-    """Tensor-parallel ranks are told each step's rows by the host, so their leader cannot pick them on the device."""
-    return (
-        model.kernels.name == "triton" and model.can_capture and not config.eager and config.tensor_parallel_size == 1
-    )
+    return model.kernels.name == "triton" and model.can_capture and not config.eager
 
 
 def make_runner(config: EngineConfig, model: Model, drafters: Sequence[Observer], max_len: int) -> Runner[Any]:

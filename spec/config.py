@@ -9,7 +9,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CHOICES = {
     "quantize": ("none", "int8", "int4", "fp8"),
     "dtype": ("auto", "float32", "bfloat16", "float16"),
-    "kv_cache_dtype": ("auto", "int8", "fp8"),
+    "kv_cache_dtype": ("auto", "int16", "int8", "fp8"),
     "backend": ("auto", "cpu", "triton", "reference"),
 }
 MAX_LOOKUP_MEMORY = 1 << 24

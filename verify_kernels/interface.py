@@ -253,6 +253,7 @@ class Kernels(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype  # of weights that are not quantised
+    quickest_kv_dtype: str  # of those that are as precise as `dtype`, for a quantised model
 
     def linear(
         self,

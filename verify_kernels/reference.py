@@ -230,7 +230,7 @@ class ReferenceCache:
 
 
 class ReferenceKernels:
-    name = "reference"
+    name, quickest_kv_dtype = "reference", "auto"
     dtype = torch.float32
 
     def __init__(self, device: torch.device | str = "cpu") -> None:

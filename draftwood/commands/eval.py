@@ -108,6 +108,7 @@ def check_quality(config: EngineConfig, prompts: list[Prompt], args: argparse.Na
     """The text is sampled from the unquantised model at temperature 1, since greedy text would flatter it."""
     from draftwood.drafts.loader import build_engine
     from draftwood.evals import quality
+    from draftwood.spec.build import kv_cache_dtype
     from draftwood.spec.models.model import load_model
     from draftwood.spec.scheduling.page_pool import pages_for
 
@@ -119,7 +120,7 @@ def check_quality(config: EngineConfig, prompts: list[Prompt], args: argparse.Na
     gc.collect()
     reference.allocate(pages_for(longest))  # gives the pool's memory to the second model
     model = load_model(reference.checkpoint, reference.kernels, longest, config.quantize)
-    model.allocate(pages_for(longest), config.kv_cache_dtype)
+    model.allocate(pages_for(longest), kv_cache_dtype(config, model.kernels))
     parts = (quality.compare_models(reference, model, answer.prompt.tokens, answer.text) for answer in answers)
     result = {name: getattr(config, name) for name in ("model", "quantize", "kv_cache_dtype")}
     result |= quality.summarize(list(progress(parts, len(answers), "comparing")))

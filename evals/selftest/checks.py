@@ -44,6 +44,7 @@ def checks(kernels: Kernels) -> Iterator[Check]:
     yield Check("the same on a long context", rounding, partial(attention, ((1500, 3),), heads=(4, 1, 128)))
     yield Check("the same with a window and q, k norms", rounding, partial(attention, normed=True, window=70))
     yield Check("the same with no RoPE and a late window", rounding, partial(attention, rotates=False, **LATE_WINDOW))
+    yield Check("int16 KV cache", 0.003 + rounding, partial(attention, kv_dtype="int16"))
     yield Check("int8 KV cache", 0.03 + rounding, partial(attention, kv_dtype="int8"))
     yield Check("fp8 KV cache", 0.09 + rounding, partial(attention, kv_dtype="fp8"))
     yield Check("sinks, gates, shared keys and blocks", rounding, partial(block_attention_error, kernels))

@@ -51,7 +51,7 @@ def test_a_gated_layer_matches_the_reference_with_the_same_bits_in_any_batch(neo
     assert torch.equal(layer(2), got[:2])
 
 
-@pytest.mark.parametrize(("number", "most"), list(enumerate([2e-6, 4e-3, 5e-4, 1.2e-2])))
+@pytest.mark.parametrize(("number", "most"), [*enumerate([2e-6, 4e-3, 5e-4, 1.2e-2]), (5, 1e-3)])
 def test_tree_attention_matches_the_reference_in_each_cache_format(neon, number, most):
     rng, spec, qkv = random.Random(0), make_spec(6, 2, 64), torch.randn(46, 640)
     rows = Rows(rng.sample(range(PAGES), 3), [*range(37), *[37] * 9], [1] * 37 + random_branches(rng, 9))

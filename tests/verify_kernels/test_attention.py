@@ -77,6 +77,7 @@ def test_attention_holds_on_extreme_values(kernels, scale):
 
 
 NARROW = [(torch.bfloat16, "auto", 4e-3), (torch.float16, "auto", 5e-4), (torch.float32, "int8", 1.2e-2)]
+NARROW += [(torch.float32, "int16", 1e-3)]
 
 
 @pytest.mark.parametrize("name", CASES)

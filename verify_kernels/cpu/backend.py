@@ -172,6 +172,7 @@ class CpuKernels:
         self.native = importlib.import_module(f"draftwood.verify_kernels.cpu._{isa}")
         self.native.set_threads(threads)
         torch.set_num_threads(1)  # it only copies a few rows, and its idle threads would spin on our cores
+        self.quickest_kv_dtype = "int16" if self.native.HAS_SHORT_PRODUCTS and dtype is not FLOAT else "auto"
         self.arena = Arena()
         self.formats = {getattr(torch, name): self.native.Format[name] for name in ("float32", "bfloat16", "float16")}
         self.last_batch: tuple[Batch | None, tuple[int, Any]] = (None, (0, None))
@@ -267,7 +268,8 @@ class CpuKernels:
 
     def native_cache(self, at: int, layers: int, pages: int, kv_heads: int, head_dim: int, kv_dtype: str) -> Any:
         self.check_head_size(head_dim)
-        return self.native.Cache(self.format(kv_dtype, "auto", ("int8",), "KV"), at, layers, pages, kv_heads, head_dim)
+        stored = self.format(kv_dtype, "auto", ("int8", "int16"), "KV")
+        return self.native.Cache(stored, at, layers, pages, kv_heads, head_dim)
 
     def kv_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> CpuCache:
         size = layers * pages * self.page_bytes(kv_heads, head_dim, kv_dtype)

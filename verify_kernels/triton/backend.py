@@ -38,7 +38,7 @@ from draftwood.verify_kernels.triton.sampling import best_tokens, draw_rows, enc
 
 
 class TritonKernels:
-    name = "triton"
+    name, quickest_kv_dtype = "triton", "auto"
 
     def __init__(self, device: torch.device | str, dtype: torch.dtype, gpu: DeviceProperties | None = None) -> None:
         self.device, self.dtype = torch.device(device), dtype

@@ -10,11 +10,24 @@ namespace ISA {
 constexpr int PAGE_TOKENS = 16;
 constexpr int MAX_HEAD_DIM = 512;
 
-// One head's share of one page: keys [head_dim][PAGE_TOKENS], values [PAGE_TOKENS][head_dim], and for int8 a scale
-// for each key and each value.
+constexpr int TOP_VALUE = 1023;  // in int16, which leaves room to sum their products
+
+// The step that gives a vector of int16 a length of 32,000, so that no product of two overflows 32 bits.
+INLINE float length_step(const float* x, int width) {
+    float top = 127 * byte_step(x, width);
+    Floats squares{};
+    for (int i = 0; i < width; i += LANES) {
+        Floats v = load(x + i) * (1 / top);
+        squares = fma(v, v, squares);
+    }
+    return top * std::sqrt(std::max(sum_lanes(squares), 1.0f)) * (1.0f / 32000);
+}
+
+// One head's share of one page: keys [head_dim][PAGE_TOKENS], values [PAGE_TOKENS][head_dim], and for integers a step
+// for each key and each value. In int16, each two rows of both are interleaved, since they are multiplied in pairs.
 template <class T>
 struct HeadPage {
-    static constexpr bool SCALED = std::is_same_v<T, int8_t>;
+    static constexpr bool SCALED = std::is_integral_v<T>, PAIRED = std::is_same_v<T, int16_t>;
     T* keys;
     int head_dim;
 
@@ -23,14 +36,28 @@ struct HeadPage {
     float* key_steps() const { return reinterpret_cast<float*>(values() + PAGE_TOKENS * head_dim); }
     float* value_steps() const { return key_steps() + PAGE_TOKENS; }
 
-    void write(int token, const float* key, const float* value) const {
-        write(keys + token, PAGE_TOKENS, key, key_steps() + token);
-        write(values() + token * head_dim, 1, value, value_steps() + token);
+    INLINE static unsigned index(unsigned row, unsigned column, unsigned width) {
+        return PAIRED ? (row / 2 * width + column) * 2 + row % 2 : row * width + column;
+    }
+    INLINE T& key(int token, int d) const { return keys[index(d, token, PAGE_TOKENS)]; }
+    INLINE T& value(int token, int d) const { return values()[index(token, d, head_dim)]; }
+
+    void write(int token, const float* new_key, const float* new_value) const {
+        alignas(64) T rounded[2][MAX_HEAD_DIM];
+        if constexpr (PAIRED) {
+            key_steps()[token] = length_step(new_key, head_dim);
+            value_steps()[token] = std::max(byte_step(new_value, head_dim) * (127.0f / TOP_VALUE), 1e-30f);
+        } else if constexpr (SCALED) {
+            key_steps()[token] = byte_step(new_key, head_dim), value_steps()[token] = byte_step(new_value, head_dim);
+        }
+        round(new_key, key_steps() + token, rounded[0]), round(new_value, value_steps() + token, rounded[1]);
+        for (int d = 0; d < head_dim; d++) key(token, d) = rounded[0][d];
+        for (int d = 0; d < head_dim; d++) value(token, d) = rounded[1][d];
     }
 
     void copy(int token, HeadPage from, int from_token) const {
-        for (int d = 0; d < head_dim; d++) keys[d * PAGE_TOKENS + token] = from.keys[d * PAGE_TOKENS + from_token];
-        std::memmove(values() + token * head_dim, from.values() + from_token * head_dim, head_dim * sizeof(T));
+        for (int d = 0; d < head_dim; d++) key(token, d) = from.key(from_token, d);
+        for (int d = 0; d < head_dim; d++) value(token, d) = from.value(from_token, d);
         if constexpr (SCALED)
             key_steps()[token] = from.key_steps()[from_token], value_steps()[token] = from.value_steps()[from_token];
     }
@@ -54,12 +81,12 @@ struct HeadPage {
     }
 
   private:
-    INLINE void write(T* to, int stride, const float* from, float* step) const {
+    INLINE void round(const float* from, const float* step, T* to) const {
         if constexpr (SCALED) {
-            float inverse = 1 / (*step = byte_step(from, head_dim));
-            for (int d = 0; d < head_dim; d++) to[d * stride] = int8_t(from[d] * inverse + ROUNDER - ROUNDER);
+            float inverse = 1 / *step;
+            for (int d = 0; d < head_dim; d++) to[d] = T(from[d] * inverse + ROUNDER - ROUNDER);
         } else {
-            for (int d = 0; d < head_dim; d++) to[d * stride] = T(from[d]);
+            for (int d = 0; d < head_dim; d++) to[d] = T(from[d]);
         }
     }
 };
@@ -69,8 +96,13 @@ struct Cache {
     char* memory;  // [layers][pages][kv_heads] head pages, which the caller owns
     int layers, pages, kv_heads, head_dim;  // head_dim is a multiple of 16
 
+    template <class Use>
+    auto with_type(Use use) const {
+        return format == Format::int16 ? use(static_cast<int16_t*>(nullptr)) : ISA::with_type(format, use);
+    }
+
     int64_t page_bytes() const {
-        return kv_heads * with_type(format, [&]<class T>(T*) { return HeadPage<T>::bytes(head_dim); });
+        return kv_heads * with_type([&]<class T>(T*) { return HeadPage<T>::bytes(head_dim); });
     }
 
     template <class T>
@@ -80,7 +112,7 @@ struct Cache {
     }
 
     void move(const std::vector<int64_t>& sources, const std::vector<int64_t>& targets) const {
-        with_type(format, [&]<class T>(T*) {
+        with_type([&]<class T>(T*) {
             in_parallel(layers * kv_heads, [&](int task) {
                 auto page = [&](int64_t slot) { return at<T>(task / kv_heads, slot / PAGE_TOKENS, task % kv_heads); };
                 for (size_t i = 0; i < sources.size(); i++)

@@ -47,6 +47,7 @@ using namespace ISA;
 
 MODULE(ISA, m) {
     m.attr("MAX_HEAD_DIM") = MAX_HEAD_DIM;
+    m.attr("HAS_SHORT_PRODUCTS") = HAS_SHORT_PRODUCTS;
     m.def("set_threads", [](int count) { Team::get().resize(count); });
 
     nb::enum_<Format>(m, "Format")
@@ -54,7 +55,8 @@ MODULE(ISA, m) {
         .value("bfloat16", Format::bfloat16)
         .value("float16", Format::float16)
         .value("int8", Format::int8)
-        .value("int4", Format::int4);
+        .value("int4", Format::int4)
+        .value("int16", Format::int16);
 
     nb::class_<Norm>(m, "Norm")
         .def("__init__", [](Norm* self, Address weight, float eps) { *self = {floats(weight), eps}; });

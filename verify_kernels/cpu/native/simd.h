@@ -119,6 +119,15 @@ INLINE Floats exp2(Floats x) {
         y = fma(y, part, splat(c));
     return x < -100.0f ? Floats{} : Floats(Ints(y) + (Ints(shifted) << 23));
 }
+
+// 2^(x + Shift) for x <= 0, to 4 parts in a million. It too is exactly 0 below x = -100.
+template <int Shift>
+INLINE Floats rough_exp2(Floats x) {
+    constexpr float UP = 1 << Shift;
+    Floats shifted = x + ROUNDER, part = x - (shifted - ROUNDER), y = splat(9.570102e-3f * UP);
+    for (float c : {5.591786e-2f, 2.402474e-1f, 6.931218e-1f, 9.999993e-1f}) y = fma(y, part, splat(c * UP));
+    return x < -100.0f ? Floats{} : Floats(Ints(y) + (Ints(shifted) << 23));
+}
 constexpr float LOG2_E = 1.4426950408889634f;
 
 // Weight bytes are stored as w + 128. `dot` adds four products of a weight and a signed activation to each lane.
@@ -171,6 +180,27 @@ constexpr bool SHORT = false;
 INLINE Ints widen_sums(Ints sums) { return sums; }
 #endif
 
+#if defined(__AVX2__)
+constexpr bool HAS_SHORT_PRODUCTS = true;
+#else
+constexpr bool HAS_SHORT_PRODUCTS = false;
+#endif
+
+// Adds two products of 16-bit integers to each lane.
+INLINE Ints dot_shorts(Ints sum, Ints w, Ints x) {
+#if defined(__AVX512VNNI__)
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+#elif defined(__AVXVNNI__)
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+#elif defined(__AVX2__)
+    Ints pairs;
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(w), "v"(x));
+#else
+    sum += (w << 16 >> 16) * (x << 16 >> 16) + (w >> 16) * (x >> 16);
+#endif
+    return sum;
+}
+
 // Each byte of `index`, which is below 16, picks from `table`.
 INLINE Bytes look_up(const uint8_t (&table)[16], Bytes index) {
 #if defined(__AVX512F__)
@@ -188,6 +218,7 @@ INLINE Bytes look_up(const uint8_t (&table)[16], Bytes index) {
 // Stored number types. `widen` reads LANES of them, and the constructor rounds to the nearest.
 struct BFloat16 {
     uint16_t bits;
+    BFloat16() = default;
     BFloat16(float x) {
         uint32_t wide = std::bit_cast<uint32_t>(x);
         bits = (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
@@ -196,6 +227,7 @@ struct BFloat16 {
 
 struct Float16 {
     uint16_t bits;
+    Float16() = default;
     Float16(float x) {  // saturates, where IEEE would give infinity
         uint32_t wide = std::bit_cast<uint32_t>(std::min(std::fabs(x), 65504.0f) * 0x1p-112f);
         bits = (wide + 0xfff + (wide >> 13 & 1)) >> 13 | std::signbit(x) << 15;
@@ -246,6 +278,44 @@ INLINE void store_bytes(void* to, Ints v) {
 #endif
 }
 
+// The lanes of both, which must fit 16 bits.
+INLINE void store_shorts(void* to, Ints first, Ints second) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    store(to, _mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(first), __m256i(second)), 0xd8));
+#else
+    store(to, __builtin_convertvector(first, Vector<int16_t>));
+    store(static_cast<int16_t*>(to) + LANES, __builtin_convertvector(second, Vector<int16_t>));
+#endif
+}
+
+// Adds LANES 32-bit integers to as many of 64 bits.
+INLINE void add_to_longs(int64_t* to, const void* from) {
+    constexpr int HALF = LANES / 2;
+    using Longs = Vector<int64_t, HALF>;
+    UNROLL for (int i = 0; i < LANES; i += HALF) {
+        auto half = load<Vector<int32_t, HALF>>(static_cast<const int32_t*>(from) + i);
+#if defined(__AVX512F__)
+        Longs wide = Longs(_mm512_cvtepi32_epi64(__m256i(half)));
+#elif defined(__AVX2__)
+        Longs wide = Longs(_mm256_cvtepi32_epi64(__m128i(half)));
+#else
+        Longs wide = __builtin_convertvector(half, Longs);
+#endif
+        store(to + i, load<Longs>(to + i) + wide);
+    }
+}
+
+// LANES of them, each below 2^51. Adding the bits of 1.5 * 2^52 makes one a double, with no instruction for that.
+INLINE Floats longs_to_floats(const int64_t* from) {
+    constexpr int HALF = LANES / 2;
+    Vector<float, HALF> halves[2];
+    UNROLL for (int i = 0; i < 2; i++) {
+        auto shifted = load<Vector<int64_t, HALF>>(from + i * HALF) + std::bit_cast<int64_t>(0x1.8p52);
+        halves[i] = __builtin_convertvector(Vector<double, HALF>(shifted) - 0x1.8p52, Vector<float, HALF>);
+    }
+    return load(halves);
+}
+
 // LANES floats, or the `left` that remain, followed by `filler`.
 INLINE Floats load_some(const float* from, int64_t left, float filler = 0) {
     if (left >= LANES) return load(from);
@@ -259,7 +329,7 @@ INLINE void store_some(float* to, Floats v, int64_t left) {
     for (int i = 0; i < left; i++) to[i] = v[i];
 }
 
-enum class Format { float32, bfloat16, float16, int8, int4 };
+enum class Format { float32, bfloat16, float16, int8, int4, int16 };
 
 // Calls use(T*) with the type in which a format stores one number.
 template <class Use>
