@@ -51,9 +51,12 @@ def run(args: argparse.Namespace) -> int:
         console.print(roofline(kernels))
     if args.benchmark:
         from draftwood.evals.gpu.benchmark import Workload, benchmark
+        from draftwood.evals.gpu.ranks import ranks_table
 
-        for table in benchmark(kernels, Workload(), args.quantize, args.kv_cache_dtype):
+        for table in benchmark(kernels, work := Workload(), args.quantize, args.kv_cache_dtype):
             console.print(table)
+        if kernels.device.index + 1 < torch.cuda.device_count():
+            console.print(ranks_table(kernels, work.model, work.loads, work.repeats))
     print("all checks passed")
     return 0
 

@@ -11,7 +11,8 @@ from rich.table import Table
 from draftwood.drafts.eagle3.model import Eagle3Model
 from draftwood.drafts.head_drafter import HeadDrafter
 from draftwood.evals.gpu.attention import attention_s
-from draftwood.evals.gpu.clock import bandwidth
+from draftwood.evals.gpu.clock import bandwidth, kernel_s
+from draftwood.evals.gpu.kernels import pairs
 from draftwood.evals.gpu.random_model import LLAMA_8B, Case, RandomCheckpoint, drafting_engine, random_head
 from draftwood.evals.gpu.steps import engine_step_s, transformers_s, verify_s
 from draftwood.spec.config import EngineConfig
@@ -19,6 +20,7 @@ from draftwood.spec.models.layers.attention import AttentionLayer
 from draftwood.spec.models.model import Model
 from draftwood.spec.runners.cuda_graph.runner import GraphRunner
 from draftwood.verify_kernels.interface import Kernels
+from draftwood.verify_kernels.triton.backend import TritonKernels
 from draftwood.verify_kernels.triton.linear import TritonLinear
 
 GUESS_CHANCES = (0.6, 0.8)
@@ -29,7 +31,8 @@ SIZES = ((1, 1), (1, 16), (1, 64), (1, 256), (8, 16), (32, 1), (32, 4), (32, 8),
 class Workload:
     model: dict[str, Any] = field(default_factory=LLAMA_8B.copy)
     steps: tuple[Case, ...] = (*(Case(*size, 1024) for size in SIZES), Case(1, 1, 8192), Case(1, 64, 8192))
-    attention: tuple[Case, ...] = (Case(1, 64, 4096), Case(32, 16, 2048))
+    attention: tuple[Case, ...] = (Case(1, 64, 4096), Case(32, 16, 2048), Case(1, 2048, 2048))
+    prompt: Case = field(default=Case(1, 2048, 8192))  # its rows and its context, for single kernels
     loads: tuple[Case, ...] = (Case(1, 8, 1024), Case(16, 8, 1024))  # all with the same rows
     repeats: int = 21
     bandwidth_bytes: int = 2 << 30
@@ -58,6 +61,13 @@ def benchmark(kernels: Kernels, work: Workload, quantize: str = "none", kv_dtype
     for case in work.attention:
         ours_s, *peers_s = attention_s(kernels, layer.spec, case, work.repeats)
         table.add_row(*map(str, case), f"{1e6 * ours_s:.0f}", *(f"{1e6 * s:.0f} ({s / ours_s:.1f}x)" for s in peers_s))
+    yield table
+
+    assert isinstance(kernels, TritonKernels)
+    table = Table("", "µs", "beside", "µs", title="Single kernels")
+    for name, own, other_name, other in pairs(kernels, checkpoint.architecture, layer.spec, work.prompt):
+        own_us, other_us = (f"{1e6 * kernel_s(each, device, work.repeats):.0f}" for each in (own, other))
+        table.add_row(name, own_us, other_name, other_us)
     yield table
 
     config = EngineConfig(kv_cache_dtype=kv_dtype, tree_rows=guesses + 1)

@@ -10,7 +10,6 @@ from draftwood.spec.models.model import load_model
 from draftwood.spec.runners.cuda_graph.build import dummy_inputs
 from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
 from draftwood.spec.runners.cuda_graph.input_buffers import InputBuffers
-from draftwood.spec.runners.cuda_graph.logits_processors import penalized
 from draftwood.spec.runners.cuda_graph.tree_builder import DeviceTreeBuilder
 from draftwood.verify_kernels.triton.backend import TritonKernels
 from draftwood.verify_kernels.triton.offline import OfflineDevice
@@ -25,6 +24,7 @@ HYBRID = {
 }
 SINKS = {"model_type": "gpt_oss", "head_dim": 64, "num_attention_heads": 64, "max_position_embeddings": 131072}
 WIDE_HEADS = {"model_type": "gemma4_text", "num_attention_heads": 16, "hidden_size_per_layer_input": 0}  # of 512
+WIDE_HEADS |= {"layer_types": ["full_attention"]}
 SETTINGS = (  # weights, KV cache and family
     ("none", "auto", LLAMA),
     ("none", "fp8", NORMED),
@@ -58,4 +58,4 @@ def build_variants(gpu: OfflineDevice, dtype: torch.dtype) -> None:
             graphed.accept(shape)
             graphed.follow(shape)
         graphed.draft(batch_size=1, depth=2)
-    penalized(gpu, graphed.logits(1), [], inputs)
+    graphed.penalties.apply(graphed.logits(1), [])

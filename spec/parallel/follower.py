@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -22,8 +23,14 @@ from draftwood.verify_kernels.backends import load_kernels
 from draftwood.verify_kernels.batch import Batch, Rows
 from draftwood.verify_kernels.errors import UnsupportedError
 
+if TYPE_CHECKING:
+    from draftwood.spec.parallel.graphs import FollowerGraphs
+    from draftwood.spec.runners.cuda_graph.input_buffers import Shape
+
 
 class Follower:
+    graphed: "FollowerGraphs"  # under the CUDA-graph runner
+
     def __init__(
         self, channel: Channel, folder: str, shard: Shard, config: EngineConfig, dtype: torch.dtype, max_len: int
     ) -> None:
@@ -35,6 +42,8 @@ class Follower:
         join_group(self.folder, self.shard.rank, self.shard.ranks, self.kernels.device)
 
     def leave(self) -> None:
+        if hasattr(self, "graphed"):
+            self.forget_graphs()
         dist.destroy_process_group()
         os._exit(0)
 
@@ -49,6 +58,21 @@ class Follower:
 
     def move(self, sources: list[int], targets: list[int]) -> None:
         self.model.cache.move(sources, targets)
+
+    def open_graphs(self, batch_size: int, rows: int, max_len: int) -> None:
+        from draftwood.spec.parallel.graphs import FollowerGraphs  # needs Triton
+
+        self.graphed = FollowerGraphs(self.model, batch_size, rows, max_len)
+
+    def replay(self, shape: "Shape", aux_layers: frozenset[int]) -> None:
+        self.graphed.forward(shape, aux_layers)
+
+    def move_paths(self, batch_size: int) -> None:
+        self.graphed.move_paths(batch_size)
+
+    def forget_graphs(self) -> None:
+        self.kernels.synchronize()
+        self.graphed.forget_graphs()
 
     def read(self, pages: list[int]) -> None:
         self.channel.send(read_pages(self.model.cache, pages))

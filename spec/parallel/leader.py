@@ -71,6 +71,7 @@ class LeaderModel(ShardModel):
     def __call__(
         self, tokens: Tokens, batch: Batch, aux_layers: Collection[int] = ()
     ) -> tuple[Tensor, dict[int, Tensor]]:
-        self.ranks.order("forward", batch.sequences)
+        if batch.sequences:  # or it lies on the device alone, and the ranks are replaying its graph
+            self.ranks.order("forward", batch.sequences)
         dist.broadcast(self.embed(tokens), 0)
         return super().__call__(tokens, batch, aux_layers)

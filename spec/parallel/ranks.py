@@ -14,12 +14,17 @@ import tempfile
 import threading
 from contextlib import suppress
 from datetime import timedelta
+from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 
 from draftwood.spec.channel import Channel
 from draftwood.spec.errors import UserError
+
+if TYPE_CHECKING:
+    from draftwood.spec.runners.cuda_graph.graphs import Graphs
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +48,7 @@ class Ranks:
         self.processes: list[subprocess.Popen[bytes]] = []
         self.channels: list[Channel] = []
         self.closed = False
+        self.graphs: WeakSet[Graphs] = WeakSet()  # NCCL cannot end a group while a graph holds its collectives
 
     def start(self, *settings: object) -> None:
         """Start one more rank, which loads its shard meanwhile."""
@@ -82,6 +88,8 @@ class Ranks:
     def close(self) -> None:
         """NCCL ends a group collectively, so the ranks are asked to leave it before they are killed."""
         self.closed = True
+        for graphs in self.graphs:
+            graphs.replays.clear()
         if dist.is_initialized():
             deadline = threading.Timer(LEAVING_S, self.kill)
             with suppress(RuntimeError):  # Python starts no thread once it is exiting

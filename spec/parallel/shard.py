@@ -10,6 +10,7 @@ from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.layers import Layer
 from draftwood.spec.models.model import Model
+from draftwood.verify_kernels.codes import Weight
 from draftwood.verify_kernels.interface import Kernels, RowOp, Sublayer
 
 
@@ -26,13 +27,19 @@ def check_ranks(checkpoint: Checkpoint, ranks: int) -> None:
 class Shard(Checkpoint):
     """The checkpoint of a narrower model. Tensors are mapped from their files, so only the slices are read."""
 
+    whole: Checkpoint
     rank: int
     ranks: int
 
     @classmethod
     def of(cls, whole: Checkpoint, rank: int, ranks: int) -> "Shard":
-        parts = {field.name: getattr(whole, field.name) for field in fields(whole)}
-        return replace(cls(**parts, rank=rank, ranks=ranks), architecture=whole.architecture.shard(rank, ranks))
+        parts = {field.name: getattr(whole, field.name) for field in fields(Checkpoint)}
+        return replace(
+            cls(**parts, whole=whole, rank=rank, ranks=ranks), architecture=whole.architecture.shard(rank, ranks)
+        )
+
+    def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Weight:
+        return self.whole.weight(name, *shape, expert=expert, transposed=transposed)
 
     def token_table(self, module: str, twin: str) -> Tensor:
         """Only rank 0 embeds tokens and samples them."""

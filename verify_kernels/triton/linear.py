@@ -11,8 +11,11 @@ from draftwood.verify_kernels.batch import Batch
 from draftwood.verify_kernels.interface import Activation, Block, Norm
 from draftwood.verify_kernels.triton.device import DeviceProperties, upload
 from draftwood.verify_kernels.triton.fused import FUSED_ROWS, can_fuse_norm, fused_linear
-from draftwood.verify_kernels.triton.quantized import Packed, pack, quantized_product
+from draftwood.verify_kernels.triton.quantized import Packed, pack, quantized_product, widened_product
 from draftwood.verify_kernels.triton.rowwise import finish, rms_norm
+from draftwood.verify_kernels.triton.w8a8 import has_w8a8, w8a8_product
+
+READ_BOUND_ROWS = 256  # above this, arithmetic takes longer than reading the weights
 
 
 def float32_product(x: Tensor, weight: Tensor) -> Tensor:
@@ -47,7 +50,10 @@ class TritonLinear:
     def products(self, x: Tensor) -> Tensor:
         """[parts, rows, outputs], to be summed over the parts."""
         if isinstance(self.weight, Packed):
-            return quantized_product(self.gpu, x, self.weight, self.scheme)
+            product = w8a8_product if has_w8a8(self.gpu, self.scheme) else widened_product
+            if len(x) <= READ_BOUND_ROWS or self.fp32_output:  # logits are too sensitive for rounded activations
+                product = quantized_product
+            return product(self.gpu, x, self.weight, self.scheme)
         if self.fp32_output and self.dtype != torch.float32:  # as the fused kernel, which never rounds its sums
             return float32_product(x, self.weight)[None]
         return F.linear(x, self.weight)[None]

@@ -10,13 +10,14 @@ from draftwood.verify_kernels.triton.device import DeviceProperties
 
 @triton.jit
 def _penalize(
-    logits: tl.tensor, out: tl.tensor, history: tl.tensor, penalties: tl.tensor, rows: tl.tensor, owners: tl.tensor,
+    logits: tl.tensor, out: tl.tensor, history: tl.tensor, slots: tl.tensor, penalties: tl.tensor,
+    rows: tl.tensor, owners: tl.tensor,
     tokens: tl.tensor, branches: tl.tensor, row_starts: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row, live = tl.load(rows + index), token < vocab
     owner = tl.load(owners + row)
-    past, how = history + owner * 3 * vocab + token, penalties + owner * 3
+    past, how = history + tl.load(slots + owner) * 3 * vocab + token, penalties + owner * 3
     count = tl.load(past + vocab, live, 0.0)
     node, rest = tl.load(row_starts + owner), tl.load(branches + row).to(tl.uint64)
     while rest > 1:  # the root's token is in the history already
@@ -30,14 +31,20 @@ def _penalize(
 
 
 def penalize(
-    gpu: DeviceProperties, logits: Tensor, history: Tensor, penalties: Tensor, rows: Tensor, *columns: Tensor
+    gpu: DeviceProperties,
+    logits: Tensor,
+    history: Tensor,
+    slots: Tensor,
+    penalties: Tensor,
+    rows: Tensor,
+    *columns: Tensor,
 ) -> Tensor:
     """`logits` are those of `rows`, and `columns` are the batch's owners, tokens, branches and row starts.
 
-    `history` is [sequences, 3, vocabulary]: whether a token was seen, its count in the output, and its bias.
-    `penalties` is [sequences, 3]: repetition, frequency and presence.
+    `history` is [slots, 3, vocabulary]: whether a token was seen, its count in the output, and its bias.
+    `slots` has each sequence's. `penalties` is [sequences, 3]: repetition, frequency and presence.
     """
     out, vocab = torch.empty_like(logits), logits.shape[1]
     grid = (len(logits), triton.cdiv(vocab, 2048))
-    gpu.launch(_penalize, grid, logits, out, history, penalties, rows, *columns, vocab, BLOCK=2048)
+    gpu.launch(_penalize, grid, logits, out, history, slots, penalties, rows, *columns, vocab, BLOCK=2048)
     return out

@@ -14,7 +14,6 @@ from draftwood.verify_kernels.triton.fp8 import FP8_MAX, from_fp8
 
 SCHEMES = ("fp8", "int8", "int4")
 BLOCK = tl.constexpr(128)  # inputs in a tile: two int4 groups
-MOST_ROWS = 256  # above this, arithmetic dominates, and it pays to widen the weights once for the library's product
 
 
 class Packed(NamedTuple):
@@ -118,16 +117,22 @@ def _widen(
     tl.store(out + column[:, None] * inputs + k, weights, (column < outputs)[:, None] & (k < inputs))
 
 
+def decoding(gpu: DeviceProperties, scheme: str) -> dict[str, object]:
+    return {"SCHEME": scheme, "NATIVE": gpu.native_fp8 and scheme == "fp8"}
+
+
+def widened_product(gpu: DeviceProperties, x: Tensor, weight: Packed, scheme: str) -> Tensor:
+    """[1, rows, outputs]. For many rows, it pays to widen the weights once for the library's product."""
+    inputs, outputs, tile = x.shape[1], len(weight.codes), 16 * gpu.widen
+    widened, grid = x.new_empty(outputs, inputs), (triton.cdiv(outputs, tile), triton.cdiv(inputs, BLOCK.value))
+    gpu.launch(_widen, grid, *weight, widened, inputs, outputs, **decoding(gpu, scheme), OUTPUTS=tile)
+    return F.linear(x, widened)[None]
+
+
 def quantized_product(gpu: DeviceProperties, x: Tensor, weight: Packed, scheme: str) -> Tensor:
     """[parts, rows, outputs], to be summed over the parts."""
     (rows, inputs), outputs = x.shape, len(weight.codes)
-    blocks, kind = triton.cdiv(inputs, BLOCK.value), {"SCHEME": scheme, "NATIVE": gpu.native_fp8 and scheme == "fp8"}
-    if rows > MOST_ROWS:
-        widened, tile = x.new_empty(outputs, inputs), 16 * gpu.widen
-        gpu.launch(
-            _widen, (triton.cdiv(outputs, tile), blocks), *weight, widened, inputs, outputs, **kind, OUTPUTS=tile
-        )
-        return F.linear(x, widened)[None]
+    blocks, kind = triton.cdiv(inputs, BLOCK.value), decoding(gpu, scheme)
     tile_rows, tile = 16 if rows <= 16 else 64, 64 * gpu.widen
     tiles = (triton.cdiv(rows, tile_rows), triton.cdiv(outputs, tile))
     # Narrow weights need several programs on each processor to keep enough loads in flight.

@@ -16,6 +16,7 @@ from draftwood.verify_kernels.triton.device import DeviceProperties
 
 GOLDEN = tl.constexpr(int(noise.GOLDEN))
 INF = tl.constexpr(float("inf"))
+LOWEST = tl.constexpr(-3.4e38)
 DRAW_WORDS = tl.constexpr(len(SamplingMetadata._fields))
 
 
@@ -86,15 +87,16 @@ def _cut(
 def _floors(
     logits: tl.tensor, draws: tl.tensor, owners: tl.tensor, floors: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """The lowest logit that each row's filters keep."""
+    """The lowest logit that each row's top-k and min-p keep, and its top-p where that follows one of them."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * vocab
     how = draws + tl.load(owners + row) * DRAW_WORDS
     temperature, top_k, top_p, min_p = _setting(how), _setting(how + 1), _setting(how + 2), _setting(how + 3)
-    floor = tl.full([], -3.4e38, tl.float32)
-    if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
+    floor = tl.full([], LOWEST, tl.float32)
+    if (temperature > 0) & ((top_k > 0) | (min_p > 0)):
         _, _, best = _survey(logits, vocab, INF, 0.0, temperature, BLOCK)
-        _, floor, _ = _survey(logits, vocab, floor, best, temperature, BLOCK)
+        if (top_k > 0) | (top_p < 1):
+            _, floor, _ = _survey(logits, vocab, floor, best, temperature, BLOCK)
         if top_k > 0:
             floor = _cut(logits, vocab, floor, best, INF, top_k, BLOCK)
         if top_p < 1:
@@ -105,26 +107,38 @@ def _floors(
     tl.store(floors + row, floor)
 
 
+@triton.jit
+def _heat(
+    x: tl.tensor, token: tl.tensor, top: tl.tensor, how: tl.tensor, position: tl.tensor, vocab: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For each row of `x`: its winner's score against `top`, that winner, and its mass."""
+    temperature = _setting(how)
+    score = (x - top) / tl.where(temperature > 0, temperature, 1.0)
+    mass = tl.sum(tl.exp(score), 1)
+    if tl.max(temperature) > 0:
+        score += tl.where(temperature > 0, gumbel(tl.load(how + 4), position, token), 0.0)
+    best = tl.max(score, 1)
+    return best, tl.min(tl.where(score == best[:, None], token, vocab - 1), 1), mass
+
+
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["draws", "owners", "positions"])
 def _heats(
     logits: tl.tensor, draws: tl.tensor, owners: tl.tensor, positions: tl.tensor, floors: tl.tensor,
-    tops: tl.tensor, scores: tl.tensor, tokens: tl.tensor, rows: tl.tensor, vocab: tl.tensor,
+    tops: tl.tensor, scores: tl.tensor, tokens: tl.tensor, masses: tl.tensor, rows: tl.tensor, vocab: tl.tensor,
     ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """The winner of each block of the vocabulary, scored against the block's own top logit."""
     row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), rows - 1).to(tl.int64)
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     how = draws + tl.load(owners + row)[:, None] * DRAW_WORDS
-    x, temperature = tl.load(logits + row[:, None] * vocab + token, token < vocab, -INF), _setting(how)
+    x = tl.load(logits + row[:, None] * vocab + token, token < vocab, -INF)
     x = tl.where((x >= tl.load(floors + row)[:, None]) & (x < INF), x, -INF)  # drops NaN too
-    top = tl.maximum(tl.max(x, 1), -3.4e38)
-    score = (x - top[:, None]) / tl.where(temperature > 0, temperature, 1.0)
-    if tl.max(temperature) > 0:
-        score += tl.where(temperature > 0, gumbel(tl.load(how + 4), tl.load(positions + row)[:, None], token), 0.0)
-    best, at = tl.max(score, 1), row * tl.num_programs(1) + tl.program_id(1)
+    top, at = tl.maximum(tl.max(x, 1), LOWEST), row * tl.num_programs(1) + tl.program_id(1)
+    best, winner, mass = _heat(x, token, top[:, None], how, tl.load(positions + row)[:, None], vocab)
     tl.store(tops + at, top)
     tl.store(scores + at, best)
-    tl.store(tokens + at, tl.min(tl.where(score == best[:, None], token, vocab - 1), 1))
+    tl.store(tokens + at, winner)
+    tl.store(masses + at, mass)
 
 
 @triton.jit(do_not_specialize=["rows", "heats"], do_not_specialize_on_alignment=["draws", "owners"])
@@ -141,6 +155,62 @@ def _final(
     tl.store(out + row, tl.where(best > -INF, token, -1))
 
 
+@triton.jit
+def _mass_above(
+    logits: tl.tensor, vocab: tl.tensor, floor: tl.tensor, best: tl.tensor, temperature: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    mass = tl.full([BLOCK], 0, tl.float32)
+    for first in range(0, vocab, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        x = tl.load(logits + token, token < vocab, -INF)
+        mass += tl.exp(tl.where((x > floor) & (x < INF), x - best, -INF) / temperature)
+    return tl.sum(mass)
+
+
+@triton.jit(do_not_specialize=["heats"], do_not_specialize_on_alignment=["draws", "owners", "positions"])
+def _nucleus(
+    logits: tl.tensor, draws: tl.tensor, owners: tl.tensor, positions: tl.tensor,
+    tops: tl.tensor, scores: tl.tensor, tokens: tl.tensor, masses: tl.tensor, out: tl.tensor,
+    vocab: tl.tensor, heats: tl.tensor, HEATS: tl.constexpr, BLOCK: tl.constexpr, SURVEY: tl.constexpr,
+) -> None:  # fmt: skip
+    """Top-p by itself, without finding its cut: a winner over all tokens that is in the nucleus is the nucleus's too.
+
+    That takes one pass to check, or none for the top token. A winner outside it rules out every lower logit, and only
+    the heats that might still win are run again.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    logits += row * vocab
+    how = draws + tl.load(owners + row) * DRAW_WORDS
+    temperature, top_p, winner = _setting(how), _setting(how + 2), tl.load(out + row)
+    if (temperature == 0) | (top_p >= 1) | (_setting(how + 1) > 0) | (_setting(how + 3) > 0) | (winner < 0):
+        return
+    heat = tl.arange(0, HEATS)
+    at, real = row * heats + heat, heat < heats
+    top, token = tl.load(tops + at, real, LOWEST), tl.load(tokens + at, real, 0)
+    best = tl.max(top)
+    offset = (top - best) / temperature
+    score = offset + tl.load(scores + at, real, -INF)
+    wanted = top_p * tl.sum(tl.exp(offset) * tl.load(masses + at, real, 0.0))
+
+    floor, logit = tl.full([], -INF, tl.float32), tl.load(logits + winner)
+    while logit < best:
+        if logit > floor:
+            inside = _mass_above(logits, vocab, logit, best, temperature, SURVEY) < wanted
+            floor, logit = logit, tl.where(inside, best, logit)
+        if logit < best:
+            own = winner // BLOCK
+            entrant = own * BLOCK + tl.arange(0, BLOCK)[None, :]
+            x = tl.load(logits + entrant, entrant < vocab, -INF)
+            x = tl.where((x > floor) & (x < INF), x, -INF)
+            one_row = tl.zeros([1, 1], tl.int64)
+            new_score, new_token, _ = _heat(x, entrant, best, how + one_row, tl.load(positions + row), vocab)
+            score = tl.where(heat == own, tl.max(new_score), tl.where(top > floor, score, -INF))
+            token = tl.where(heat == own, tl.max(new_token), token)
+            winner = tl.min(tl.where(score == tl.max(score), token, 1 << 30))
+            logit = tl.load(logits + winner)
+    tl.store(out + row, winner)
+
+
 def draw_rows(gpu: DeviceProperties, logits: Tensor, draws: Tensor, owners: Tensor, positions: Tensor) -> Tensor:
     """[rows] tokens, and -1 where no logit is finite. Row `r` follows `draws[owners[r]]`, from `encode`."""
     rows, vocab = logits.shape
@@ -148,14 +218,19 @@ def draw_rows(gpu: DeviceProperties, logits: Tensor, draws: Tensor, owners: Tens
     heats, programs = triton.cdiv(vocab, block), triton.cdiv(rows, gpu.widen)
     floors, out = logits.new_empty(rows), owners.new_empty(rows)
     results = (logits.new_empty(rows, heats), logits.new_empty(rows, heats), owners.new_empty(rows, heats))
+    masses = logits.new_empty(rows, heats)
     survey = min(8192 * gpu.widen, triton.next_power_of_2(vocab))
     gpu.launch(_floors, (rows,), logits, draws, owners, floors, vocab, BLOCK=survey, num_warps=16)
     gpu.launch(
-        _heats, (programs, heats), logits, draws, owners, positions, floors, *results, rows, vocab,
+        _heats, (programs, heats), logits, draws, owners, positions, floors, *results, masses, rows, vocab,
         ROWS=gpu.widen, BLOCK=block, num_warps=8,
     )  # fmt: skip
     tile = {"ROWS": gpu.widen, "HEATS": triton.next_power_of_2(heats)}
     gpu.launch(_final, (programs,), draws, owners, *results, out, rows, heats, **tile, num_warps=1)
+    gpu.launch(
+        _nucleus, (rows,), logits, draws, owners, positions, *results, masses, out, vocab, heats,
+        HEATS=tile["HEATS"], BLOCK=block, SURVEY=survey, num_warps=16,
+    )  # fmt: skip
     return out
 
 

@@ -7,6 +7,8 @@ import torch
 
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.models.model import Model
+from draftwood.spec.parallel.graphs import LeaderGraphs
+from draftwood.spec.parallel.leader import LeaderModel
 from draftwood.spec.runners.cuda_graph.buckets import GRAPHED_ROWS, MOST_DRAFTED_ROWS, batch_bucket, row_bucket
 from draftwood.spec.runners.cuda_graph.controller import BucketController
 from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
@@ -27,7 +29,8 @@ def graph_runner(config: EngineConfig, model: Model, drafters: Sequence[Observer
     tree_rows = max(batch_size * (config.tree_rows or 1), batch_size + MOST_DRAFTED_ROWS)
     rows = row_bucket((config.max_step_rows or DEFAULT_STEP_ROWS[device.type]) + tree_rows)
     inputs, drafter_set = InputBuffers(device, batch_size, rows, max_len), DrafterSet(drafters)
-    graphed = GraphedModel(model, inputs, tree_builder_for(drafters, inputs, config.tree_width))
+    parts = inputs, tree_builder_for(drafters, inputs, config.tree_width)
+    graphed = LeaderGraphs(model, *parts) if isinstance(model, LeaderModel) else GraphedModel(model, *parts)
     aux_layers = frozenset(drafter_set.aux_layers)
 
     def run(rows: int, keys: int) -> None:
@@ -79,3 +82,4 @@ def capture_all(graphed: GraphedModel, aux_layers: frozenset[int], max_len: int)
             Event(graphed.model.kernels.device).wait()
         if graphed.tree_builder:
             graphed.draft(batch_size, graphed.tree_builder.depths)
+    graphed.penalties.apply(graphed.logits(1), [])

@@ -10,6 +10,7 @@ from draftwood.spec.models.model import Model
 from draftwood.spec.runners.cuda_graph.buckets import GRAPHED_ROWS
 from draftwood.spec.runners.cuda_graph.graphs import Graphs
 from draftwood.spec.runners.cuda_graph.input_buffers import InputBuffers, Shape
+from draftwood.spec.runners.cuda_graph.penalties import Penalties
 from draftwood.spec.runners.cuda_graph.selection import pick
 from draftwood.spec.runners.cuda_graph.tree_builder import DeviceTreeBuilder
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS
@@ -24,7 +25,7 @@ class GraphedModel:
         assert isinstance(model.kernels, TritonKernels)
         self.model, self.gpu, self.caches = model, model.kernels.gpu, cast(list[TritonCache], model.caches)
         self.inputs, self.tree_builder, device = inputs, tree_builder, model.kernels.device
-        self.graphs = Graphs(device)
+        self.graphs, self.penalties = Graphs(device), Penalties(self.gpu, inputs, model.architecture.vocab_size)
         self.hidden = torch.zeros(inputs.spare_row + 1, model.architecture.hidden_size, device=device)
         self.states: dict[int, Tensor] = {}  # like `hidden`, for each layer that has ever been read
         self.moves = torch.full((2, len(inputs.pages), MAX_TREE_ROWS), -1, dtype=torch.int64, device=device)
@@ -56,7 +57,14 @@ class GraphedModel:
     def logits(self, draws: int) -> Tensor:
         return self.model.lm_head(self.hidden.index_select(0, self.inputs.device.draw_rows[:draws]))
 
-    def draw_and_keep(self, batch_size: int, logits: Tensor) -> Tensor:
+    def accept_logits(self, batch_size: int, logits: Tensor) -> Tensor:
+        """As `accept`, with no graph, for logits that have been adjusted."""
+        return self._draw_and_keep(batch_size, logits)
+
+    def forget_graphs(self) -> None:
+        self.graphs.clear()
+
+    def _draw_and_keep(self, batch_size: int, logits: Tensor) -> Tensor:
         """Draw at every row, walk each tree, and commit its path. Returns the tokens drawn."""
         on, sources, targets = self.inputs.device, *self.moves[:, :batch_size]
         rows, batch = on.draw_rows[: len(logits)], self.inputs.batch(batch_size, self.inputs.spare_row)
@@ -80,7 +88,7 @@ class GraphedModel:
             self.states[layer][:rows] = state
 
     def _accept(self, batch_size: int, draws: int) -> None:
-        self.draw_and_keep(batch_size, self.logits(draws))
+        self._draw_and_keep(batch_size, self.logits(draws))
 
     def _follow(self, batch_size: int, rows: int) -> None:
         assert self.tree_builder

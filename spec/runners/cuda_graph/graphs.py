@@ -13,11 +13,16 @@ class Graphs:
     """Work must read and write only buffers that outlive it, and depend on nothing on the host but its arguments."""
 
     def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.clear()
+
+    def clear(self) -> None:
+        on_gpu = self.device.type == "cuda"
         self.replays: dict[tuple[object, ...], Callable[[], None]] = {}
         # Nothing that a graph allocates outlives its replay, so all can share their memory.
-        self.pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self.pool = torch.cuda.graph_pool_handle() if on_gpu else None
         # Freeing a graph frees the cuBLAS workspace of the stream that captured it, so engines must not share one.
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.stream = torch.cuda.Stream(self.device) if on_gpu else None
 
     def run(self, work: Callable[..., None], *shape: object) -> None:
         if replay := self.replays.get((work, *shape)):

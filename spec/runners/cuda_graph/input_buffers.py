@@ -64,6 +64,7 @@ class InputBuffers(PackedBuffer):
             "calibration_table": (batch_size, 2, CALIBRATION_KNOTS),
         }
         super().__init__(device, ints, floats)
+        self.sizes = batch_size, rows, max_len
         self.spare_row, self.most_keys = rows, max_len + 2 * MAX_TREE_ROWS
         self.pages = torch.zeros(batch_size, pages_for(self.most_keys), dtype=torch.int64, device=device)
         self.host.branches[self.spare_row] = 1

@@ -1,4 +1,4 @@
-"""What some requests add between the logits and the draw: penalties, bias, masks, `min_tokens`, logprobs.
+"""What some requests add between the logits and the draw, beside penalties: masks, `min_tokens`, logprobs.
 
 `Sampler.adjusted` defines the results for one position. Here all the nodes of a step are adjusted at once, each as if
 its path had been drawn. The host prepares this while the forward pass runs, so it needs no graph.
@@ -15,8 +15,7 @@ from draftwood.spec.sampling.bad_words import BadWords
 from draftwood.spec.sampling.grammar import Grammar
 from draftwood.spec.sampling.sampler import Sampler
 from draftwood.spec.speculation.tree import Node, Tree
-from draftwood.verify_kernels.triton.device import DeviceProperties, upload
-from draftwood.verify_kernels.triton.penalties import penalize
+from draftwood.verify_kernels.triton.device import upload
 
 
 def is_plain(sampler: Sampler) -> bool:
@@ -33,19 +32,6 @@ def spread(tables: list[dict[int, float]], vocab: int, device: torch.device) -> 
     values = [value for table in tables for value in table.values()]
     dense = torch.zeros(len(tables) * vocab, device=device)
     return dense.index_copy_(0, upload(places, device), upload(values, device, torch.float32)).view(-1, vocab)
-
-
-def penalized(gpu: DeviceProperties, logits: Tensor, samplers: list[Sampler], inputs: InputBuffers) -> Tensor:
-    """A new tensor, since logprobs come from the model's own logits."""
-    tables: list[dict[int, float]] = []
-    for sampler in samplers:
-        counts = sampler.counts if sampler.adjusts else {}
-        tables += [dict.fromkeys(sampler.seen, 1), dict(counts), sampler.sampling.logit_bias]
-    settings = [sampler.sampling for sampler in samplers]
-    penalties = [(how.repetition_penalty, how.frequency_penalty, how.presence_penalty) for how in settings]
-    on, history = inputs.device, spread(tables, logits.shape[1], logits.device)
-    columns = (on.draw_rows, on.owners, on.tokens, on.branches, on.row_starts)
-    return penalize(gpu, logits, history, upload(penalties, logits.device, torch.float32), *columns)
 
 
 def forbid_ending(logits: Tensor, samplers: list[Sampler], inputs: InputBuffers) -> None:

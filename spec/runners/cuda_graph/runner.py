@@ -10,7 +10,7 @@ from draftwood.spec.runners.base import ForwardPass, Result, chunk_result, tree_
 from draftwood.spec.runners.cuda_graph.buckets import batch_bucket, row_bucket
 from draftwood.spec.runners.cuda_graph.controller import FEEDBACK_SEQUENCES, BucketController
 from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
-from draftwood.spec.runners.cuda_graph.graphs import Event, Graphs
+from draftwood.spec.runners.cuda_graph.graphs import Event
 from draftwood.spec.runners.cuda_graph.in_flight import Drafts, InFlightStep
 from draftwood.spec.runners.cuda_graph.input_buffers import Shape
 from draftwood.spec.runners.cuda_graph.logits_processors import (
@@ -20,7 +20,6 @@ from draftwood.spec.runners.cuda_graph.logits_processors import (
     forbid_ending,
     is_plain,
     is_short,
-    penalized,
 )
 from draftwood.spec.runners.cuda_graph.tree_builder import tree_builder_for
 from draftwood.spec.scheduling.scheduler import Chunk
@@ -97,7 +96,8 @@ class GraphRunner:
         Event(self.device).wait()  # for the old draft's passes
         self.drafter_set.replace(drafters)
         self.tree_builder = self.graphed.tree_builder = tree_builder_for(drafters, self.inputs, self.controller.width)
-        self.graphed.graphs, self.drafts = Graphs(self.device), None
+        self.graphed.forget_graphs()
+        self.drafts = None
 
     def verify(self, step: InFlightStep) -> None:
         """Queue everything from picking the nodes to fetching the results."""
@@ -124,14 +124,14 @@ class GraphRunner:
         samplers = [sequence.sampler for sequence in step.sequences]
         logits = own = self.graphed.logits(step.shape.draws)
         if any(sampler.adjusts or is_short(sampler) for sampler in samplers):
-            logits = penalized(self.graphed.gpu, own, samplers, self.inputs)
+            logits = self.graphed.penalties.apply(own, step.sequences)
         for batch_index, sequence in enumerate(step.sequences):
             is_tree = batch_index >= len(step.chunks)
             if sequence.sampler.masks and (is_tree or step.chunks[batch_index].size == sequence.pending):
                 self.mask(step, batch_index, step.verified(batch_index) if is_tree else Tree(sequence), logits)
         if any(map(is_short, samplers)):
             forbid_ending(logits, samplers, self.inputs)
-        tokens = self.graphed.draw_and_keep(step.shape.batch_size, logits)
+        tokens = self.graphed.accept_logits(step.shape.batch_size, logits)
         if wanted := [sampler.request.logprobs for sampler in samplers if sampler.request.logprobs is not None]:
             step.scores = Scores(own, tokens, max(wanted))
 

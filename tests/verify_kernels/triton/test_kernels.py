@@ -69,6 +69,31 @@ def test_a_context_split_between_programs_matches_the_reference(half):
     assert attention_error(half, ((290, 9),), heads=(2, 1, 32), first_key=1, window=280) < 2e-3
 
 
+def test_only_the_long_context_of_a_batch_is_split(half):
+    half.gpu = replace(half.gpu, processors=8)
+    assert attention_error(half, ((3, 2), (700, 3), (60, 1)), heads=(2, 1, 32)) < 2e-3
+
+
+def test_a_prompt_in_tall_tiles_matches_the_reference(half):
+    half.gpu = replace(half.gpu, shared_bytes=max(half.gpu.shared_bytes, 128 << 10))
+    assert attention_error(half, ((300, 2),), heads=(2, 1, 32)) < 2e-3
+
+
+@pytest.mark.parametrize(("scheme", "tolerance"), [("int8", 0.016), ("fp8", 0.05), ("int4", 0.13)])
+def test_many_rows_take_8_bit_products_where_the_card_has_them(half, scheme, tolerance):
+    half.gpu = replace(half.gpu, native_fp8=half.gpu.native_fp8 or DEVICE == "cpu")
+    assert linear_error(half, 600, "down", scheme, inputs=584, outputs=530) < tolerance
+
+
+@pytest.mark.parametrize("top_p", [0.02, 0.5, 0.9])
+def test_top_p_without_its_cut_draws_what_the_reference_does(half, top_p):
+    gpu, draws = replace(half.gpu, widen=1), [SamplingMetadata(1.3, 0, top_p, 0, 5)]
+    logits = (torch.randn(6, 5000, generator=torch.Generator().manual_seed(0)) * 16).round() / 8
+    inputs = (logits, torch.from_numpy(encode(draws)), torch.zeros(6, dtype=torch.int64), torch.arange(6))
+    expected = [ReferenceKernels().sample(logits[row], draws[0], row) for row in range(6)]
+    assert draw_rows(gpu, *(tensor.to(DEVICE) for tensor in inputs)).tolist() == expected
+
+
 def test_the_fp8_cache_is_close_and_about_half_the_size(half):
     assert attention_error(half, ((40, 7), (3, 1)), "fp8", heads=(4, 2, 48), normed=True) < 0.08
     assert half.page_bytes(8, 128, "fp8") == half.kv_cache(1, 1, 8, 128, "fp8").data.nbytes
