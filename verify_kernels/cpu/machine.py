@@ -1,7 +1,7 @@
 """What this machine really offers a process: its instruction sets, cores and memory."""
 
 import ctypes
-import importlib
+import importlib.util
 import math
 import os
 from pathlib import Path
@@ -15,7 +15,8 @@ CGROUP = Path("/sys/fs/cgroup")
 
 def instruction_sets() -> list[str]:
     """The builds of the kernels that run here, best first."""
-    return list(importlib.import_module("draftwood.verify_kernels.cpu._features").usable)
+    usable = importlib.import_module(f"{__package__}._features").usable
+    return [name for name in usable if importlib.util.find_spec(f"{__package__}._{name}")]
 
 
 def choose_instruction_set(wanted: str | None = None) -> str:

@@ -12,7 +12,7 @@ NB_MODULE(_features, m) {
     bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                   __builtin_cpu_supports("avx512vl");
     if (avx512 && __builtin_cpu_supports("avx512vnni")) usable.append("avx512_vnni");
-#ifdef BUILT_AVX_VNNI
+#ifdef KNOWS_AVX_VNNI
     if (avx2 && __builtin_cpu_supports("avxvnni")) usable.append("avx_vnni");
 #endif
     if (avx512) usable.append("avx512");
