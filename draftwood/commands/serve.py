@@ -23,8 +23,9 @@ from draftwood.commands.vllm_flags import add_vllm_flags
 from draftwood.server.cluster.launch import launch
 from draftwood.server.engine_client.backend import Backend
 from draftwood.server.engine_client.commits import pin_commits
+from draftwood.server.engine_client.process import Spawned, head_start
 from draftwood.server.engine_client.supervisor import Supervisor
-from draftwood.server.engine_client.worker import load_engine
+from draftwood.server.engine_client.worker import SLOW_IMPORTS, load_engine
 from draftwood.server.http.listener import listen
 from draftwood.server.settings import KEY_VARIABLE, Capture, ServerConfig
 from draftwood.spec.config import EngineConfig
@@ -83,12 +84,13 @@ def run(args: argparse.Namespace) -> None:
         listen(config.host, config.port) as listener,
         open_capture(args, engine) as capture,
         LearnFolder(learn.folder).held() if learn else nullcontext(),
+        nullcontext() if cluster_config(args).needs_ray else head_start(*SLOW_IMPORTS) as spawned,
     ):
         from draftwood.server.http.lifecycle import serve  # slow, so after the mistakes that can be reported at once
 
         for note in args.notes:
             log.info("%s", note)
-        backend, learning = choose_backend(args, engine, learn), LearningHost(learn) if learn else None
+        backend, learning = choose_backend(args, engine, learn, spawned), LearningHost(learn) if learn else None
         tokenizer = partial(load_tokenizer, engine, args.chat_template, bool(args.allow_special_tokens))
         asyncio.run(serve(config, listener, backend, partial(pin_commits, engine), tokenizer, capture, learning))
 
@@ -104,11 +106,13 @@ def server_config(args: argparse.Namespace, engine: EngineConfig) -> ServerConfi
     return ServerConfig(**settings)
 
 
-def choose_backend(args: argparse.Namespace, engine: EngineConfig, learn: LearnConfig | None) -> Backend:
+def choose_backend(
+    args: argparse.Namespace, engine: EngineConfig, learn: LearnConfig | None, spawned: Spawned | None
+) -> Backend:
     if (cluster := cluster_config(args)).needs_ray:
         port = ServerConfig.port if args.port is None else args.port
         return launch(cluster, engine, f"draftwood-{socket.gethostname()}-{port or os.getpid()}")
-    return Supervisor(partial(load_engine, engine), partial(open_tap, learn) if learn else None)
+    return Supervisor(partial(load_engine, engine), partial(open_tap, learn) if learn else None, spawned)
 
 
 @contextmanager

@@ -4,9 +4,9 @@ import asyncio
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
-from typing import Any, cast
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, NamedTuple, cast
 
 from draftwood.spec.channel import Unpacker, pack
 
@@ -38,13 +38,36 @@ class Link(asyncio.BufferedProtocol):
         self.closed.set()
 
 
-@asynccontextmanager
-async def engine_process(on_message: Callable[[Any], None]) -> AsyncIterator[tuple[subprocess.Popen[bytes], Link]]:
-    """On leaving, the process is gone and its memory is free."""
+class Spawned(NamedTuple):
+    process: subprocess.Popen[bytes]
+    socket: socket.socket
+
+
+def spawn(*preloaded: str) -> Spawned:
+    """It imports those modules, and then waits to be told what to build."""
     ours, theirs = socket.socketpair()
     with theirs:
-        command = [sys.executable, "-P", "-m", "draftwood.server.engine_client.worker", str(theirs.fileno())]
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+        command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(theirs.fileno()), *preloaded]
+        return Spawned(subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]), ours)
+
+
+@contextmanager
+def head_start(*preloaded: str) -> Iterator[Spawned]:
+    """A process that does its slow imports while the front end does its own."""
+    spawned = spawn(*preloaded)
+    with spawned.socket, spawned.process:
+        try:
+            yield spawned
+        finally:
+            spawned.process.kill()
+
+
+@asynccontextmanager
+async def engine_process(
+    on_message: Callable[[Any], None], spawned: Spawned | None = None
+) -> AsyncIterator[tuple[subprocess.Popen[bytes], Link]]:
+    """On leaving, the process is gone and its memory is free."""
+    process, ours = spawned or spawn()
     transport, link = await asyncio.get_running_loop().create_connection(lambda: Link(on_message), sock=ours)
     try:
         yield process, link

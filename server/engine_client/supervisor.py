@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from draftwood.server.engine_client.backend import Deliver
-from draftwood.server.engine_client.process import Link, engine_process
+from draftwood.server.engine_client.process import Link, Spawned, engine_process
 from draftwood.server.engine_client.resumption import ResumableRequest
 from draftwood.server.engine_client.tap import Tap
 from draftwood.server.engine_client.wire import Abort, DraftReplaced, Problem, Refusal, ReplaceDraft, Start
@@ -26,9 +26,11 @@ WATCH_S, MAX_SILENT_WATCHES = 10.0, 30  # long enough for a first step that comp
 class Supervisor:
     """A `Backend`. Either one suspect runs alone, or there is none and every request is in the engine."""
 
-    def __init__(self, build: Callable[[], object], open_tap: Callable[[Any], Tap] | None = None) -> None:
-        """Both are pickled, and called in the new process: `build` for its engine, and `open_tap` with that."""
-        self.ready = False
+    def __init__(
+        self, build: Callable[[], object], open_tap: Callable[[Any], Tap] | None = None, first: Spawned | None = None
+    ) -> None:
+        """Both are pickled, and called in each new process: `build` for its engine, and `open_tap` with that."""
+        self.ready, self._spawned = False, first
         self.on_problem: Callable[[str], None] = log.warning
         self._start = Start(hub.commits, build, open_tap, restart=False)
         self._replacing = asyncio.Lock()
@@ -73,7 +75,8 @@ class Supervisor:
     async def _live_once(self) -> UserError | None:
         """Run one process until it dies. Return why, if it never got as far as serving."""
         self._failure: UserError | None = None
-        async with engine_process(self._on_message) as (process, self._link):
+        spawned, self._spawned = self._spawned, None
+        async with engine_process(self._on_message, spawned) as (process, self._link):
             self._link.send(self._start._replace(commits=hub.commits))
             await self._wait_for_death()
             served, self.ready = self.ready, False

@@ -1,6 +1,7 @@
 """The engine's process. It ends when the front end closes the socket, and any exception ends it too."""
 
 import gc
+import importlib
 import select
 import signal
 import socket
@@ -25,6 +26,7 @@ from draftwood.verify_kernels.errors import UnsupportedError
 if TYPE_CHECKING:
     from draftwood.spec.engine import Engine
 
+SLOW_IMPORTS = ("draftwood.drafts.loader", "transformers.models.auto.configuration_auto", "transformers.activations")
 POLL_S = 0.002  # while a thread compiles a grammar or reads a draft
 
 
@@ -101,6 +103,11 @@ def main() -> None:
     configure_logging(sys.stdout)
     link = socket.socket(fileno=int(sys.argv[1]))
     link.set_inheritable(False)  # the front end learns of a death from the socket, so no child may keep it open
+    gc.disable()  # collecting among so many new modules would take a quarter of the time
+    for name in sys.argv[2:]:
+        importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
     with link, suppress(EOFError, ConnectionError):
         work(Channel(link))
 

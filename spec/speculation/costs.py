@@ -9,8 +9,8 @@ from itertools import accumulate
 
 from draftwood.spec.models.architecture import Architecture
 
-PROBED_ROWS = (1, 16, 64, 4, 8, 32, 2, 12, 24, 6, 128, 256)  # the most telling first, in case time runs out
-PROBE_BUDGET_S = 3.0
+PROBED_ROWS = (1, 16, 4, 8, 2, 6, 32, 12, 64, 24)  # the most telling first, in case time runs out
+PROBE_BUDGET_S, LEAST_PROBES = 1.0, 8
 PROBED_KEYS = 1024
 ROWS_PER_READ = 8  # about how many rows' arithmetic takes as long as reading their weights
 
@@ -65,7 +65,7 @@ class StepCosts:
         deadline_s, best_s = time.perf_counter() + PROBE_BUDGET_S, dict[tuple[int, int], float]()
         for done, case in enumerate(cases + [case for case in cases if case[0] <= 64] * 3):
             start_s = time.perf_counter()
-            if done >= 4 and start_s > deadline_s:
+            if done >= LEAST_PROBES and start_s > deadline_s:
                 break
             run(*case)
             best_s[case] = min(time.perf_counter() - start_s, best_s.get(case, float("inf")))

@@ -105,7 +105,7 @@ def main():
     from draftwood.server.engine_client import supervisor
     from draftwood.server.protocol import limits
 
-    serve.load_engine = ScriptedEngine
+    serve.load_engine, serve.SLOW_IMPORTS = ScriptedEngine, ()
     limits.CLIENT_STALL_S = float(os.environ.get("SCRIPTED_STALL_S", limits.CLIENT_STALL_S))
     supervisor.RESTART_WAITS_S = (0, 0)
     sys.exit(cli.main())

@@ -24,7 +24,7 @@ std::vector<float> linear() {
     std::vector<char> memory(layer.bytes());
     std::vector<float> out(shape[1] * shape[2]);
     layer.memory = memory.data();
-    layer.set_rows(indices.data(), indices.size(), weights.data(), nullptr);
+    layer.set_rows(indices.data(), indices.size(), Format::float32, weights.data(), nullptr);
     layer.run(x.data(), shape[1], out.data(), false);
     return out;
 }

@@ -31,6 +31,7 @@ from draftwood.verify_kernels.interface import (
 from draftwood.verify_kernels.reference import soft_cap
 
 PACK_ROWS = 2048  # widened at a time while loading, to bound memory
+TIMED_PAGES = 80  # start-up times steps on the first pages, so they must be real memory
 FLOAT = torch.float32
 
 
@@ -60,20 +61,21 @@ class CpuRowOp:
 
 
 class CpuLinear(CpuRowOp):
-    def __init__(self, native: Any, memory: Tensor, outputs: int, inputs: int, norm: Norm | None) -> None:
+    def __init__(self, kernels: "CpuKernels", native: Any, outputs: int, inputs: int, norm: Norm | None) -> None:
         super().__init__(native, outputs, inputs, norm)
-        self.memory = memory
-        native.use_memory(memory.data_ptr())
+        self.memory, self.formats = kernels.arena.take(native.bytes()), kernels.formats
+        native.use_memory(self.memory.data_ptr())
 
     def replace_rows(self, rows: Sequence[int], weight: Tensor, bias: Tensor | None = None) -> None:
         for at in range(0, len(rows), PACK_ROWS):
             part = slice(at, at + PACK_ROWS)
-            floats = weight[part].to("cpu", FLOAT).contiguous()
+            numbers = weight[part].to("cpu", weight.dtype if weight.dtype in self.formats else FLOAT).contiguous()
             biases = None if bias is None else bias[part].to("cpu", FLOAT).contiguous()
             count = len(rows[part])
-            self.native.set_rows(
-                list(rows[part]), address(floats, count, self.inputs), 0 if biases is None else address(biases, count)
-            )
+            if numbers.shape != (count, self.inputs):
+                raise ValueError(f"expected weights of {(count, self.inputs)}, not {tuple(numbers.shape)}")
+            source = self.formats[numbers.dtype], numbers.data_ptr()
+            self.native.set_rows(list(rows[part]), *source, 0 if biases is None else address(biases, count))
 
 
 class CpuAttention:
@@ -209,7 +211,7 @@ class CpuKernels:
         native = self.native.Linear(
             stored, outputs, inputs, gated, self.native_norm(norm), self.native.Activation(*activation)
         )
-        linear = CpuLinear(native, self.arena.take(native.bytes()), outputs, inputs, norm)
+        linear = CpuLinear(self, native, outputs, inputs, norm)
         linear.replace_rows(range(len(weight)), widened(weight), bias)
         return linear
 
@@ -273,7 +275,8 @@ class CpuKernels:
 
     def kv_cache(self, layers: int, pages: int, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> CpuCache:
         size = layers * pages * self.page_bytes(kv_heads, head_dim, kv_dtype)
-        data = Arena().take(size).zero_().view(layers, pages, -1)  # touched now, so that no step waits for a fault
+        data = Arena().take(size).view(layers, pages, -1)
+        data[:, :TIMED_PAGES].zero_()  # the rest becomes resident as it is used
         return CpuCache(self, data, self.native_cache(data.data_ptr(), layers, pages, kv_heads, head_dim, kv_dtype))
 
     def page_bytes(self, kv_heads: int, head_dim: int, kv_dtype: str = "auto") -> int:

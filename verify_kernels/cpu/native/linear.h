@@ -33,11 +33,12 @@ class Linear {
     }
 
     // `weights` is [count][inputs]. The rows of a gated layer are its gates, then its up projections.
-    void set_rows(const int64_t* rows, int count, const float* weights, const float* bias) {
+    void set_rows(const int64_t* rows, int count, Format source, const void* weights, const float* bias) {
         in_parallel(count, [&](int i) {
             static thread_local Scratch scratch;
             float* padded = scratch.take<float>(blocks * BLOCK);
-            std::fill(std::copy_n(weights + int64_t(i) * inputs, inputs, padded), padded + blocks * BLOCK, 0);
+            with_type(source, [&]<class T>(T*) { widen_row(static_cast<const T*>(weights) + int64_t(i) * inputs, inputs, padded); });
+            std::fill(padded + inputs, padded + blocks * BLOCK, 0);
             int output = rows[i] % outputs, panel = output / panel_outputs;
             int column = output % panel_outputs + rows[i] / outputs * panel_outputs;
             scales[panel * PANEL + column] = with_weights(format, [&]<class W>(W*) {

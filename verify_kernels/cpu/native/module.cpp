@@ -72,8 +72,8 @@ MODULE(ISA, m) {
         .def(nb::init<Format, int, int, bool, Norm, Activation>())
         .def("bytes", &Linear::bytes)
         .def("use_memory", [](Linear& self, Address memory) { self.memory = reinterpret_cast<void*>(memory); })
-        .def("set_rows", [](Linear& self, const std::vector<int64_t>& rows, Address weights, Address bias) {
-            self.set_rows(rows.data(), rows.size(), floats(weights), floats(bias));
+        .def("set_rows", [](Linear& self, const std::vector<int64_t>& rows, Format source, Address weights, Address bias) {
+            self.set_rows(rows.data(), rows.size(), source, floats(weights), floats(bias));
         }, WithoutGil());
 
     nb::class_<Cache>(m, "Cache")

@@ -8,6 +8,15 @@ namespace ISA {
 constexpr int BLOCK = 64;  // values that are rotated together and share a scale
 constexpr int BLOCK_VECTORS = BLOCK / LANES;
 
+template <class T>
+INLINE void widen_row(const T* from, int width, float* to) {
+    int i = 0;
+    for (; i + LANES <= width; i += LANES) store(to + i, widen(from + i));
+    T rest[LANES] = {};
+    std::copy(from + i, from + width, rest);
+    store_some(to + i, widen(rest), width - i);
+}
+
 struct Norm {
     const float* weight;  // null for no norm
     float eps;
@@ -104,15 +113,19 @@ INLINE V sum_by_pairs(V v) {
 constexpr float WEIGHT_LENGTH = 204, INPUT_LENGTH = 156;
 static_assert((WEIGHT_LENGTH + 2) * (INPUT_LENGTH + 2) <= INT16_MAX);
 
-// The least step, from `step` up, that keeps the values of each 16-bit sum in a run within a length.
-INLINE float short_step(const float* run, float step, float length) {
+// The least step, from `step` up, that keeps the values of each 16-bit sum within a length, in every run of the width.
+INLINE float short_step(const float* x, int width, float step, float length) {
     if constexpr (!SHORT) return step;
-    Floats squares{};
-    UNROLL for (int i = 0; i < RUN; i += LANES) {
-        Floats v = load(run + i) * (1 / step);
-        squares = fma(v, v, squares);
+    Floats longest{};
+    for (const float* run = x; run < x + width; run += RUN) {
+        Floats squares{};
+        UNROLL for (int i = 0; i < RUN; i += LANES) {
+            Floats v = load(run + i) * (1 / step);
+            squares = fma(v, v, squares);
+        }
+        longest = max(sum_by_pairs(squares), longest);
     }
-    return step * std::max(1.0f, std::sqrt(max_lanes(sum_by_pairs(squares))) * (1 / length));
+    return step * std::max(1.0f, std::sqrt(max_lanes(longest)) * (1 / length));
 }
 
 // One block of one row, ready for `dot`. No scale spans two rows, so a row's result never depends on its batch.
@@ -130,7 +143,7 @@ struct ByteBlock {
                 top = max(abs(x[i]), top);
                 if (SHORT) top = max(abs(x[i] + swap_lanes<1>(x[i])), top);  // or 255 times a pair would saturate
             }
-            steps[run] = short_step(reinterpret_cast<const float*>(x), max_lanes(top) * (1.0f / 127), INPUT_LENGTH);
+            steps[run] = short_step(reinterpret_cast<const float*>(x), RUN, max_lanes(top) * (1.0f / 127), INPUT_LENGTH);
             Ints total{};
             UNROLL for (int i = 0; i < RUN_VECTORS; i++) {
                 Ints rounded = nearest(x[i] * (1 / steps[run]));

@@ -22,13 +22,11 @@ struct FloatWeights {
 struct Int8Weights : BytePiece {
     static float set(Strided<Int8Weights> pieces, int column, float* weights, int width) {
         hadamard(weights, width);
-        float step = byte_step(weights, width);
-        for (int k = 0; k < width; k += RUN) step = short_step(weights + k, step, WEIGHT_LENGTH);
-        for (int k = 0; k < width; k += LANES) {
-            uint8_t bytes[LANES];
-            store_bytes(bytes, nearest(load(weights + k) * (1 / step)) + 128);
-            for (int i = k; i < k + LANES; i += 4)
-                std::memcpy(pieces[i % BLOCK / PIECE][i / BLOCK].values[i % PIECE / 4][column], bytes + i - k, 4);
+        float step = short_step(weights, width, byte_step(weights, width), WEIGHT_LENGTH);
+        for (int b = 0; b < width / BLOCK; b++) {
+            uint8_t bytes[BLOCK];
+            UNROLL for (int k = 0; k < BLOCK; k += LANES) store_bytes(bytes + k, nearest(load(weights + b * BLOCK + k) * (1 / step)) + 128);
+            UNROLL for (int k = 0; k < BLOCK; k += 4) std::memcpy(pieces[k / PIECE][b].values[k % PIECE / 4][column], bytes + k, 4);
         }
         return step;
     }
