@@ -46,7 +46,8 @@ def _absorb(
         k, v = as_float16(k, NATIVE), as_float16(v, NATIVE)
     scores = tl.dot(q, tl.trans(k), input_precision="ieee") * score_scale[:, None]
     if FP8:
-        value_tops = tl.load(scales + slot * (SLOT // 4) + KV_HEADS, read, 1.0)[None, :] * FP8_MAX
+        value_scales = tl.load(scales + slot * (SLOT // 4) + KV_HEADS, read, 1.0)[None, :]
+        value_tops = tl.maximum(value_scales * FP8_MAX, 1e-30)  # start-up rehearses on blank pages
         scores = scores * tl.load(scales + slot * (SLOT // 4), read, 0.0)[None, :] + tl.log2(value_tops)
     scores = tl.where(seen, scores, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 1))
