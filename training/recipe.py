@@ -46,7 +46,7 @@ class Recipe:
     lora_learning_rate: float = 0.01
     lora_rank: int = 32
     graft_learning_rate: float = 0.003
-    graft_rank: int = 32  # of the change to a grafted layer's matrices; 0 trains them whole, as --init does
+    graft_rank: int = 32  # of the change to a grafted layer's matrices; 0 trains them whole
     weight_decay: float = 0.15
     label_temperature: float = 0.5
     unroll: tuple[int, ...] = (2, 2, 3)  # depths trained in each equal share of the run
