@@ -50,7 +50,13 @@ def test_a_draft_and_an_adapter_load_with_the_same_weights_and_export(name, dige
 
 
 @pytest.mark.parametrize(
-    ("name", "digest"), [("smollm2-135m-instruct", "0d3e8b9c2b63936f"), ("smollm2-360m-instruct", "f05d9db9425de8ce")]
+    ("name", "digest"),
+    [
+        ("smollm2-135m-instruct", "0d3e8b9c2b63936f"),
+        ("smollm2-360m-instruct", "f05d9db9425de8ce"),
+        ("smollm2-1.7b-instruct", "842d04cb7f57e459"),
+        ("smollm3-3b", "21e8755d0c95a15b"),
+    ],
 )
 def test_shipped_drafts_keep_the_names_and_digests_that_adapters_know_them_by(name, digest):
     assert weights_digest(load_head(SHIPPED / name)) == digest

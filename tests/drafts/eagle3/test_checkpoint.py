@@ -127,7 +127,8 @@ def test_auto_finds_a_shipped_draft_by_weights_and_not_by_name(target, draft, tm
 
 @pytest.mark.parametrize("folder", sorted(SHIPPED.iterdir()), ids=lambda folder: folder.name)
 def test_a_shipped_draft_is_small_and_has_a_full_card(folder):
-    assert sum(path.stat().st_size for path in folder.iterdir()) <= 16e6
+    sizes = [path.stat().st_size for path in folder.iterdir()]
+    assert max(sizes) <= 16e6 and sum(sizes) <= 32e6
     assert {"target", "made_by", "data", "recipe", "lineage", "acceptance"} <= load_head(folder).card.keys()
 
 
