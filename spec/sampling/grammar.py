@@ -22,13 +22,13 @@ MAX_ITEMS = 8000  # that the parser tracks at once; an object of a thousand opti
 class Grammar:
     """One request's place in its grammar. It advances only along the kept path, so drafts cannot escape it."""
 
-    def __init__(self, matcher: Any, failed: Event | None = None) -> None:
-        self.matcher = matcher
+    def __init__(self, matcher: Any, tokenizer: Any, failed: Event | None = None) -> None:
+        self.matcher, self.tokenizer = matcher, tokenizer
         self.failed = failed or Event()  # for all copies: they share a lexer, which one failure may have spoilt
         self.check()
 
     def copy(self) -> "Grammar":
-        return Grammar(self.matcher.deep_copy(), self.failed)
+        return Grammar(self.matcher.deep_copy(), self.tokenizer, self.failed)
 
     def allowed(self) -> Tensor:
         """[vocabulary] of bool."""
@@ -97,6 +97,7 @@ class Grammars:
             tokenizer = self.tokenizer
         except ValueError as error:
             raise RequestError(f"this model's tokenizer cannot follow a grammar: {error}", "response_format") from None
-        start = Grammar(LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(max_items_in_row=MAX_ITEMS)))
+        limits = LLParserLimits(max_items_in_row=MAX_ITEMS)
+        start = Grammar(LLMatcher(tokenizer, grammar, log_level=0, limits=limits), tokenizer)
         start.allowed()  # the first mask builds lexer states that the copies share
         return start

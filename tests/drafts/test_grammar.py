@@ -3,10 +3,13 @@ import json
 import pytest
 from llguidance import LLMatcher
 
-from draftwood.drafts.grammar import GrammarDrafter
+from draftwood.drafts.grammar import GrammarDrafter, Lookahead
+from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.sampling.grammar import Grammars
 from draftwood.spec.scheduling.request import Request, SamplingParams
 from tests.drafters import RandomDrafter
 from tests.engines import answer, drive, make_engine
+from tests.models import SMALL
 
 FIELDS = {"temperature_in_celsius": {"enum": ["freezing", "mild", "scorching"]}, "umbrella_needed": {"type": "boolean"}}
 SCHEMA = {"type": "object", "properties": FIELDS, "required": list(FIELDS), "additionalProperties": False}
@@ -48,3 +51,21 @@ def test_guesses_that_the_grammar_forbids_never_disturb_it(tiny_llama, plain, gr
 
 def test_it_runs_by_default(tiny_llama):
     assert "grammar" in answer(make_engine(tiny_llama, draft="auto", tree_rows=8), constrained("json")).sources
+
+
+@pytest.mark.parametrize(
+    ("written", "guessed"),
+    [
+        ('{"', 'temperature_in_celsius": "'),
+        ('{"temperature_in_celsius": "sc', 'orching",'),
+        ('{"temperature_in_celsius": "mild", "', 'umbrella_needed":'),
+        ('{"temperature_in_celsius": "mild",', ""),
+    ],
+)
+def test_a_forced_quote_comes_with_the_separator_that_fits(written, guessed):
+    grammar = Grammars(Checkpoint.open(SMALL)).start(LLMatcher.grammar_from_json_schema(json.dumps(SCHEMA)))
+    start = grammar.tokenizer.tokenize_str(written)
+    lookahead, path = Lookahead(grammar, 0), list(start)
+    while proposal := lookahead.after(path, 64):
+        path.append(proposal.token)
+    assert grammar.tokenizer.decode_str(path[len(start) :]) == guessed
