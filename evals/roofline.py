@@ -20,6 +20,7 @@ from draftwood.spec.config import DEFAULT_MODEL, EngineConfig
 from draftwood.spec.engine import Engine
 from draftwood.spec.models.architecture import Architecture
 from draftwood.spec.models.model import Model
+from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.spec.scheduling.request import Request
 from draftwood.verify_kernels.cpu.backend import CpuKernels
 
@@ -60,6 +61,7 @@ def print_rows(model: Model) -> None:
 def print_growth(model: Model, max_len: int) -> None:
     """Only attention's work grows with the context, so its time is what a context adds to a pass."""
     usual = min(USUAL_KEYS, (max_len - PROMPT_ROWS) // 10)
+    model.cache.data[:, : pages_for(10 * usual + PROMPT_ROWS)].zero_()  # untouched pages cost no reads
     for rows, rounds in ((1, 100), (6, 50), (PROMPT_ROWS, 15)):
         passes = {keys: partial(dummy_pass, model, rows, keys, rows == PROMPT_ROWS) for keys in (0, usual, 10 * usual)}
         bare_s, usual_s, long_s = in_turns(passes, rounds).values()
