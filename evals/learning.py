@@ -35,12 +35,10 @@ def read_jobs(path: Path, category: str | None, count: int, max_tokens: int) -> 
 
 def tokens_per_step(server: LocalServer, jobs: Sequence[Job]) -> float:
     """The requests are salted, which keeps them out of the learner's buffer."""
-    names = "vllm:spec_decode_num_accepted_tokens_total", "vllm:generation_tokens_total"
-    before = [server.metric(name) for name in names]
+    tokens_before, steps_before = server.decoded()
     server.send(jobs, CLIENTS, cache_salt="measured")
-    accepted, tokens = (server.metric(name) - earlier for name, earlier in zip(names, before, strict=True))
-    tokens -= len(jobs)  # a first token comes with its prompt
-    return tokens / (tokens - accepted)
+    tokens, steps = server.decoded()
+    return (tokens - tokens_before) / (steps - steps_before)
 
 
 def wait_for_rounds(server: LocalServer, rounds: int, *watched: LocalServer) -> None:

@@ -1,5 +1,6 @@
 """A `draftwood serve` of a benchmark's own, on loopback."""
 
+import json
 import re
 import secrets
 import subprocess
@@ -10,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from os import environ
 from pathlib import Path
-from urllib.request import ProxyHandler, build_opener
+from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -20,6 +21,7 @@ from draftwood.evals.load.clients import run_jobs
 from draftwood.spec.errors import UserError
 
 MODEL_NAME = "measured"
+DIRECT = build_opener(ProxyHandler({}))
 
 
 class LocalServer:
@@ -35,11 +37,23 @@ class LocalServer:
             raise UserError(f"a request failed: {failed.error} {failed.detail}")
         return samples
 
+    def answer(self, job: Job, **fields: object) -> str:
+        """The text of a greedy answer."""
+        body = {"messages": job.messages, "max_tokens": job.max_tokens, "temperature": 0, **fields}
+        headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
+        with DIRECT.open(Request(f"{self._url}/v1/chat/completions", json.dumps(body).encode(), headers)) as reply:
+            return json.load(reply)["choices"][0]["message"]["content"] or ""
+
     def metric(self, name: str, **labels: str) -> float:
-        with build_opener(ProxyHandler({})).open(f"{self._url}/metrics") as reply:
+        with DIRECT.open(f"{self._url}/metrics") as reply:
             families = text_string_to_metric_families(reply.read().decode())
         samples = (sample for family in families for sample in family.samples)
         return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
+
+    def decoded(self) -> tuple[float, float]:
+        """The tokens and the steps of all answers so far. A first token comes with its prompt, and is left out."""
+        tokens = self.metric("vllm:generation_tokens_total") - self.metric("vllm:request_success_total")
+        return tokens, tokens - self.metric("vllm:spec_decode_num_accepted_tokens_total")
 
     def learning_log(self) -> list[str]:
         return re.findall(r"learning: (.*)", self._log.read_text())
