@@ -38,3 +38,9 @@ def test_a_setting_forces_a_lower_instruction_set(monkeypatch):
 def test_a_missing_device_is_refused_by_name(device):
     with pytest.raises(UnsupportedError, match=device):
         load_kernels(device=device)
+
+
+def test_a_native_build_on_another_cpu_says_how_to_install(monkeypatch):
+    monkeypatch.setattr("draftwood.verify_kernels.cpu._features.usable", ["not_compiled"])
+    with pytest.raises(UnsupportedError, match="DRAFTWOOD_NATIVE"):
+        load_kernels("cpu")

@@ -21,9 +21,14 @@ def instruction_sets() -> list[str]:
 
 def choose_instruction_set(wanted: str | None = None) -> str:
     usable = instruction_sets()
+    if not usable:
+        raise UnsupportedError("the kernels were compiled for another CPU; install again without DRAFTWOOD_NATIVE")
     name = wanted or os.environ.get("DRAFTWOOD_ISA") or usable[0]
     if name not in usable:
-        raise UnsupportedError(f"this CPU cannot run the {name} kernels; DRAFTWOOD_ISA may be {', '.join(usable)}")
+        raise UnsupportedError(
+            f"this CPU cannot run the {name} kernels, or they were not compiled; "
+            f"DRAFTWOOD_ISA may be {', '.join(usable)}"
+        )
     return name
 
 
