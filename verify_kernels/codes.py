@@ -1,4 +1,4 @@
-"""A weight as a checkpoint has quantised it."""
+"""A weight on its way from a checkpoint to a kernel: as it was quantised there, or still in its parts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -38,18 +38,38 @@ class Codes:
         return Codes(self.kind, self.values[rows, columns], self.scales[rows][:, groups], zeros, size)
 
 
-Weight = Tensor | Codes
+Stored = Tensor | Codes
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """Parts that follow one another by their outputs. A back end that packs each from its file saves a copy."""
+
+    parts: Sequence[Stored]
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([len(self), self.parts[0].shape[1]])
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def widened(self) -> Tensor:
+        return torch.cat([widened(part) for part in self.parts])
+
+
+Weight = Stored | Stacked
 
 
 def widened(weight: Weight) -> Tensor:
-    return weight.widened() if isinstance(weight, Codes) else weight
+    return weight if isinstance(weight, Tensor) else weight.widened()
 
 
-def joined(parts: Sequence[Weight]) -> Weight:
+def joined(parts: Sequence[Stored]) -> Weight:
     """Stacked by their outputs. They stay codes if all are alike."""
     codes = [part for part in parts if isinstance(part, Codes)]
     if len(codes) < len(parts) or len({(c.kind, c.group_size, c.zeros is None) for c in codes}) > 1:
-        return torch.cat([widened(part) for part in parts])
+        return Stacked(parts)
     zeros = [part.zeros for part in codes if part.zeros is not None]
     values, scales = torch.cat([part.values for part in codes]), torch.cat([part.scales for part in codes])
     return replace(codes[0], values=values, scales=scales, zeros=torch.cat(zeros) if zeros else None)

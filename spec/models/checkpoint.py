@@ -20,7 +20,7 @@ from draftwood.spec.models.hub import find
 from draftwood.spec.models.quantization import PACKED_NAMES, Quantization
 from draftwood.spec.models.sources import base_of, is_adapter, model_source, tokenizer_of
 from draftwood.spec.text.tokenizer import Tokenizer
-from draftwood.verify_kernels.codes import Weight, widened
+from draftwood.verify_kernels.codes import Stored, widened
 
 TEXT_MODEL_PREFIXES = ((r"^model\.language_model\.", "model."), (r"^language_model\.", ""))  # in multimodal models
 
@@ -110,7 +110,7 @@ class Checkpoint:
     def tensor(self, name: str, *shape: int, expert: int | None = None) -> Tensor:
         return widened(self.weight(name, *shape, expert=expert))
 
-    def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Weight:
+    def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Stored:
         """Checked against `shape`, if given. `transposed` says how it is stored when it is not quantised."""
         module, _, own = name.rpartition(".")
 
@@ -119,7 +119,7 @@ class Checkpoint:
             return tensor if tensor is None or expert is None else tensor[expert]
 
         try:
-            weight: Weight | None = self.quantization.codes(read, own)
+            weight: Stored | None = self.quantization.codes(read, own)
             if weight is None and (weight := read(own)) is not None and transposed:
                 weight = weight.mT
         except (ValueError, IndexError, RuntimeError) as error:

@@ -10,7 +10,7 @@ from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.layers import Layer
 from draftwood.spec.models.model import Model
-from draftwood.verify_kernels.codes import Weight
+from draftwood.verify_kernels.codes import Stored
 from draftwood.verify_kernels.interface import Kernels, RowOp, Sublayer
 
 
@@ -38,7 +38,7 @@ class Shard(Checkpoint):
             cls(**parts, whole=whole, rank=rank, ranks=ranks), architecture=whole.architecture.shard(rank, ranks)
         )
 
-    def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Weight:
+    def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Stored:
         return self.whole.weight(name, *shape, expert=expert, transposed=transposed)
 
     def token_table(self, module: str, twin: str) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from draftwood.verify_kernels.batch import MAX_DRAFTED_ROWS, Batch
-from draftwood.verify_kernels.codes import Codes, Weight, widened
+from draftwood.verify_kernels.codes import Codes, Stacked, Weight, widened
 from draftwood.verify_kernels.cpu.arena import Arena
 from draftwood.verify_kernels.cpu.machine import choose_instruction_set, usable_cores
 from draftwood.verify_kernels.errors import UnsupportedError
@@ -212,7 +212,10 @@ class CpuKernels:
             stored, outputs, inputs, gated, self.native_norm(norm), self.native.Activation(*activation)
         )
         linear = CpuLinear(self, native, outputs, inputs, norm)
-        linear.replace_rows(range(len(weight)), widened(weight), bias)
+        end = 0
+        for part in weight.parts if isinstance(weight, Stacked) else [weight]:
+            start, end = end, end + len(part)
+            linear.replace_rows(range(start, end), widened(part), None if bias is None else bias[start:end])
         return linear
 
     def scheme_that_keeps(self, codes: Codes) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from draftwood.spec.models.layers.weights import Projection, RMSNorm
 from draftwood.spec.models.rope import Rope
-from draftwood.verify_kernels.codes import Codes, Weight, joined
+from draftwood.verify_kernels.codes import Codes, Stored, Weight, joined
 from draftwood.verify_kernels.interface import SILU, Activation, Kernels, Linear, Norm, RowOp
 
 
@@ -18,7 +18,7 @@ class Tensors(Protocol):
 
     def tensor(self, name: str, *shape: int, expert: int | None = None) -> Tensor: ...
 
-    def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Weight: ...
+    def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Stored: ...
 
 
 def as_index(rows: Sequence[int]) -> slice | list[int]:
@@ -92,7 +92,7 @@ class WeightLoader:
             [self.stored(part)[as_index(part.rows), part.columns.start : part.columns.stop] for part in parts]
         )
 
-    def stored(self, part: Projection) -> Weight:
+    def stored(self, part: Projection) -> Stored:
         return self.tensors.weight(part.weight, *part.shape, expert=part.expert, transposed=part.transposed)
 
     def bias(self, *parts: Projection) -> Tensor | None:
