@@ -87,10 +87,11 @@ def read_draft(source: str | Path, target: Checkpoint) -> Draft:
     return small
 
 
-def make_drafter(draft: Draft, config: EngineConfig, target: Model) -> ModelBased:
+def make_drafter(draft: Draft, config: EngineConfig, target: Model, predecessor: object = None) -> ModelBased:
+    """`predecessor` is the model of the drafter that this one replaces."""
     max_len, quantize = context_length(config, target.checkpoint), draft_precision(config, target.kernels)
     if isinstance(draft, Eagle3Checkpoint):
-        return HeadDrafter(Eagle3Model(draft, target, max_len, quantize), config.tree_width)
+        return HeadDrafter(Eagle3Model(draft, target, max_len, quantize, predecessor), config.tree_width)
     if isinstance(draft, MtpConfig):
         return HeadDrafter(MtpModel(draft, target, max_len, quantize), config.tree_width)
     if isinstance(draft, BlockCheckpoint):

@@ -22,10 +22,10 @@ def install_draft(engine: Engine, draft: Draft, words: str, keep_prefixes: bool 
     head that was trained on from the old one. `words` describes the draft to users.
     """
     config, target = engine.config, engine.model
-    drafter = make_drafter(draft, config, target)
     old = [running for running in engine.drafter_set.drafters if running.name in MODEL_DRAFTERS]
-    model = drafter.model
-    inherits = bool(old) and isinstance(model, Eagle3Model) and model.inherit_cache(getattr(old[0], "model", None))
+    predecessor = getattr(old[0], "model", None) if old else None
+    drafter = make_drafter(draft, config, target, predecessor)
+    inherits = isinstance(drafter.model, Eagle3Model) and drafter.model.inherit_cache(predecessor)
     if not inherits:
         drafter.model.allocate(engine.info.kv_pages, kv_cache_dtype(config, engine.model.kernels))
     kept = [running for running in engine.drafter_set.drafters if running not in old]

@@ -4,6 +4,7 @@ import torch
 
 from draftwood.drafts.eagle3.checkpoint import Eagle3Checkpoint, Eagle3Config, target_fingerprint
 from draftwood.drafts.eagle3.config import default_aux_layers
+from draftwood.drafts.eagle3.token_map import TokenMap
 
 
 def random_head(target, **changes):
@@ -29,3 +30,9 @@ def random_head(target, **changes):
     card = {"target": {"name": target.name, "fingerprint": target_fingerprint(target)}}
     vocabulary = torch.randperm(config.vocab_size)
     return Eagle3Checkpoint(name="random", config=config, weights=weights, vocabulary=vocabulary, card=card)
+
+
+def random_token_map(target):
+    tokens = torch.randperm(target.architecture.vocab_size)[:20]
+    rows, projections = torch.randn(2, 20, 64), torch.randn(2, 64, 64) / 8
+    return TokenMap(tokens, rows[0], *projections, rows[1])

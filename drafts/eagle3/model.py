@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from draftwood.drafts.eagle3.checkpoint import Eagle3Checkpoint
+from draftwood.drafts.eagle3.token_map import Tables, TokenMap
 from draftwood.drafts.vocabulary import OwnVocabulary, Vocabulary, frequent_rows
 from draftwood.spec.models.model import Model, Tokens
 from draftwood.spec.models.rope import Rope
@@ -16,7 +17,12 @@ from draftwood.verify_kernels.interface import AttentionSpec, Block, KVCache, No
 class Eagle3Model:
     """One decoder layer that turns a feature and the next token into the next feature."""
 
-    def __init__(self, head: Eagle3Checkpoint, target: Model, max_len: int, quantize: str) -> None:
+    token_map: TokenMap | None
+    mapped_tables: Tables | None
+
+    def __init__(
+        self, head: Eagle3Checkpoint, target: Model, max_len: int, quantize: str, predecessor: object = None
+    ) -> None:
         from transformers import LlamaConfig
 
         self.config, self.kernels = config, kernels = head.config, target.kernels
@@ -26,8 +32,9 @@ class Eagle3Model:
         self.token_norm, self.feature_norm, self.last_norm = (
             norms[n] for n in ("input_layernorm", "hidden_norm", "norm")
         )
-        mapped, output_rows = head.borrowed_tables(target.checkpoint)  # both on the host
-        own_embedding = head.weights.get("embed_tokens", mapped if head.token_map else None)
+        self.token_map, self.mapped_tables = head.token_map, self.map_tokens(head, target, quantize, predecessor)
+        mapped, output_rows = self.mapped_tables or (None, target.checkpoint.output_weight())
+        own_embedding = head.weights.get("embed_tokens", mapped)
         self.embedding = target.embedding if own_embedding is None else own_embedding.to(kernels.device, kernels.dtype)
         # The columns of fc undo the target's outlier channels. Scaling the inputs instead lets both sides be rounded.
         scale = w["fc"].square().mean(0).sqrt().clamp(min=1e-12)
@@ -74,6 +81,15 @@ class Eagle3Model:
             q_norm=norms.get("q_norm"),
             k_norm=norms.get("k_norm"),
         )
+
+    @staticmethod
+    def map_tokens(head: Eagle3Checkpoint, target: Model, quantize: str, predecessor: object) -> Tables | None:
+        """This takes seconds, which a swap would take from every stream. So a head passes its tables on."""
+        if head.token_map is None:
+            return None
+        if isinstance(predecessor, Eagle3Model) and head.token_map.equals(predecessor.token_map):
+            return predecessor.mapped_tables
+        return head.token_map.tables(target.checkpoint, target.kernels, quantize)
 
     def page_bytes(self, kv_dtype: str) -> int:
         return self.kernels.page_bytes(self.spec.kv_heads, self.spec.head_dim, kv_dtype)

@@ -6,8 +6,12 @@ import torch
 from torch import Tensor
 
 from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.verify_kernels.interface import Kernels, Pick
+from draftwood.verify_kernels.reference import ReferenceKernels
 
-CHUNK_ROWS = 8192
+CHUNK_ROWS = 1024
+
+Tables = tuple[Tensor, Tensor]  # the embedding and the output rows, on the host
 
 
 @dataclass(frozen=True)
@@ -20,16 +24,28 @@ class TokenMap:
     output_proj: Tensor | None = None  # None where both models tie their tables
     output_rows: Tensor | None = None  # None where the donor's model does
 
-    def tables(self, target: Checkpoint) -> tuple[Tensor, Tensor]:
-        embedding = self._table(target.embedding(), self.embed_proj, self.rows)
+    def tables(self, target: Checkpoint, kernels: Kernels | None = None, quantize: str = "none") -> Tables:
+        """They are made on `kernels`, or else in float32."""
+        kernels = kernels or ReferenceKernels()
+
+        def table(source: Tensor, projection: Tensor, own_rows: Tensor) -> Tensor:
+            project = kernels.linear(projection, quantize=quantize)
+            whole = torch.empty(len(source), len(projection), dtype=torch.bfloat16)
+            for rows, projected in zip(source.split(CHUNK_ROWS), whole.split(CHUNK_ROWS), strict=True):
+                projected.copy_(project(kernels.gather(Pick(rows.to(kernels.device), None))))
+            return whole.index_copy_(0, self.tokens, own_rows.bfloat16())
+
+        embedding = table(target.embedding(), self.embed_proj, self.rows)
         if self.output_proj is None:
             return embedding, embedding
         rows = self.rows if self.output_rows is None else self.output_rows
-        return embedding, self._table(target.output_weight(), self.output_proj, rows)
+        return embedding, table(target.output_weight(), self.output_proj, rows)
 
-    def _table(self, source: Tensor, projection: Tensor, own_rows: Tensor) -> Tensor:
-        table = torch.cat([(rows.float() @ projection.T).bfloat16() for rows in source.split(CHUNK_ROWS)])
-        return table.index_copy_(0, self.tokens, own_rows.bfloat16())
+    def equals(self, other: "TokenMap | None") -> bool:
+        return other is not None and all(
+            ours is theirs if ours is None or theirs is None else torch.equal(ours, theirs)
+            for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)
+        )
 
     def fits(self, hidden_size: int, target_hidden_size: int, vocab_size: int) -> bool:
         projections = [weight for weight in (self.embed_proj, self.output_proj) if weight is not None]
