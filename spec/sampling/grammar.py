@@ -56,13 +56,11 @@ class Grammars:
 
     @cached_property
     def tokenizer(self) -> Any:
-        from llguidance.hf import from_tokenizer
+        from llguidance import LLTokenizer
 
-        from draftwood.spec.text.tokenizer import Tokenizer
-
-        hf = Tokenizer.load(self.checkpoint.tokenizer_folder).hf
+        hf = self.checkpoint.tokenizer.hf
         size = max(self.checkpoint.architecture.vocab_size, len(hf))
-        return from_tokenizer(hf, size, sorted(self.checkpoint.eos_tokens) or None)
+        return LLTokenizer(hf.backend_tokenizer.to_str(), size, sorted(self.checkpoint.eos_tokens) or hf.eos_token_id)
 
     def prepare(self) -> None:
         """Take the second that the first grammar would otherwise cost every running stream."""
