@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -6,6 +7,15 @@ import torch
 # Triton reads this when it is first imported, which transformers may do.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_root(tmp_path_factory):
+    """For every test and the processes that it starts, so that none writes in the home folder."""
+    os.environ["DRAFTWOOD_CACHE_ROOT"] = str(root := tmp_path_factory.mktemp("cache"))
+    os.environ.pop("DRAFTWOOD_CACHE_GB", None)
+    yield
+    shutil.rmtree(root, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,148 @@
+"""A folder of what is slow to make again, such as packed weights. Importing this does not import torch.
+
+An entry is one file, named for a digest of everything that it was made from, so it is never stale. It ends with a
+checksum of its name and its bytes, and is copied into the reader's own memory. So a file that is damaged, replaced or
+deleted at any moment costs only the time to make it again, and processes share the folder without a lock.
+"""
+
+import logging
+import math
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from xxhash import xxh3_128
+
+from draftwood.spec.errors import UserError
+
+log = logging.getLogger("draftwood.progress")
+
+GB = 1 << 30
+DEFAULT_GB, KEPT_FREE_BYTES = 20, 2 * GB
+FORMAT_VERSION = 1  # part of every name, so releases that differ leave each other's entries alone
+OURS = re.compile(r"[a-z]+-[0-9a-f]{32}\.draftwood(\.\w+\.partial)?")
+CHECKSUM_BYTES = 16
+READ_BYTES = 256 << 10  # summed while they are still in the processor's cache
+SCANS = 32  # how often the folder is listed while it fills from empty
+
+Buffer = Any  # contiguous: bytes, a memoryview or a numpy array
+
+
+def cache_root() -> Path | None:
+    """None for a user who has no home folder."""
+    if root := os.environ.get("DRAFTWOOD_CACHE_ROOT"):
+        return Path(os.path.expanduser(root))
+    bases = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")
+    return next((Path(base, "draftwood") for base in bases if os.path.isabs(base)), None)
+
+
+def limit_bytes() -> int:
+    text = os.environ.get("DRAFTWOOD_CACHE_GB") or DEFAULT_GB
+    with suppress(ValueError):
+        if 0 <= (size := float(text) * GB) < math.inf:
+            return int(size)
+    raise UserError(f"DRAFTWOOD_CACHE_GB must be a number of gigabytes, or 0 for no cache, not {text!r}")
+
+
+def entry_name(kind: str, *sources: Buffer) -> str:
+    """`kind` is one lower-case word. `sources` hold everything that decides the entry's bytes."""
+    digest = xxh3_128(seed=FORMAT_VERSION)
+    for source in sources:
+        digest.update(memoryview(source).nbytes.to_bytes(8))
+        digest.update(source)
+    return f"{kind}-{digest.hexdigest()}.draftwood"
+
+
+class DiskCache:
+    """For one job, such as a model's load. The least recently used entries make room, but never the job's own."""
+
+    def __init__(self) -> None:
+        self.limit_bytes = limit_bytes()
+        self.root = cache_root() if self.limit_bytes else None
+        self._used: set[str] = set()
+        self._room_bytes, self._writable = 0, True
+
+    def read(self, name: str) -> bytearray | None:
+        """An entry of any size."""
+        with suppress(OSError):
+            if self.root and (size := (self.root / name).stat().st_size) <= self.limit_bytes:
+                data = bytearray(max(size - CHECKSUM_BYTES, 0))
+                return data if self.read_into(name, [data]) else None
+        return None
+
+    def read_into(self, name: str, parts: Sequence[Buffer]) -> bool:
+        """Whether the parts now hold the entry. If not, they hold what they did, or zeros."""
+        if self.root is None:
+            return False
+        self._used.add(name)
+        views, checksum = [memoryview(part).cast("B") for part in parts], xxh3_128(name.encode())
+        pieces = [view[at : at + READ_BYTES] for view in views for at in range(0, len(view), READ_BYTES)]
+        try:
+            file = (self.root / name).open("rb")
+        except OSError:
+            return False
+        with file, suppress(OSError):
+            if os.fstat(file.fileno()).st_uid in (os.geteuid(), 0):  # in a shared folder, anyone could plant one
+                for piece in pieces:
+                    checksum.update(piece[: file.readinto(piece)])
+                if file.read(CHECKSUM_BYTES + 1) == checksum.digest():
+                    with suppress(OSError):  # a read-only folder still serves
+                        os.utime(file.fileno())
+                    return True
+        for piece in pieces:
+            piece[:] = bytes(len(piece))
+        return False
+
+    def write(self, name: str, parts: Sequence[Buffer]) -> None:
+        """Keep the parts as one entry. The first failure is logged, and ends this job's writing."""
+        if self.root is None or not self._writable:
+            return
+        self._used.add(name)
+        try:
+            self.root.mkdir(0o700, parents=True, exist_ok=True)
+            self._reserve(self.root, sum(memoryview(part).nbytes for part in parts) + CHECKSUM_BYTES)
+            handle, partial = tempfile.mkstemp(".partial", f"{name}.", self.root)  # only its owner can read it
+            try:
+                with open(handle, "wb") as file:
+                    checksum = xxh3_128(name.encode())
+                    for part in parts:
+                        checksum.update(part)
+                        file.write(part)
+                    file.write(checksum.digest())
+                os.replace(partial, self.root / name)
+            finally:
+                Path(partial).unlink(missing_ok=True)
+        except OSError as error:
+            self._writable = False
+            log.info("nothing more is cached in %s: %s", self.root, error.strerror or error)
+
+    def _reserve(self, root: Path, size: int) -> None:
+        if size > self._room_bytes:
+            self._room_bytes = self._make_room(root, size, max(size, self.limit_bytes // SCANS))
+        self._room_bytes -= size
+
+    def _make_room(self, root: Path, least: int, wanted: int) -> int:
+        entries = []
+        for entry in os.scandir(root):
+            with suppress(FileNotFoundError):  # another process is at work too
+                if OURS.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                    entries.append((entry.stat().st_mtime_ns, entry.name, entry.stat().st_size))
+        unused = sorted((entry for entry in entries if entry[1] not in self._used), reverse=True)
+        allowed, free = self.limit_bytes - sum(size for *_, size in entries), shutil.disk_usage(root).free
+        room = min(allowed, free - KEPT_FREE_BYTES)
+        reason = "DRAFTWOOD_CACHE_GB is reached" if room == allowed else "the disk is nearly full"
+        if room + sum(size for *_, size in unused) < least:
+            wanted = room - allowed  # it cannot fit, so delete only what lies over the limit
+        while room < wanted and unused:
+            _, name, size = unused.pop()
+            with suppress(PermissionError):  # another user's
+                (root / name).unlink(missing_ok=True)
+                room += size
+        if room < least:
+            raise OSError(reason)
+        return min(room, wanted)
