@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install serve test test-real test-triton test-cluster test-exchange test-formats test-gateways soak lint fuzz
+.PHONY: install wheel serve test test-real test-triton test-cluster test-exchange test-formats test-gateways soak lint fuzz
 
 install: $(INSTALLED)
 
@@ -12,6 +12,11 @@ $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard verify_ke
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
 	touch $@
+
+# In dist/, with the kernels of every instruction set, so that it runs on other CPUs of this architecture.
+wheel:
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	DRAFTWOOD_NATIVE=0 $(BIN)/pip wheel --no-deps --wheel-dir dist $(ARGS) .
 
 serve: $(INSTALLED)
 	$(BIN)/draftwood serve $(MODEL) --quantize int8 $(ARGS)

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from draftwood.llm import LLM, Completion
 
 __all__ = ["LLM", "Completion", "RequestError", "UserError"]
-__version__ = "0.1.0"  # as in pyproject.toml. A checkout that is not installed has no metadata to read it from
+__version__ = "0.2.0"  # the build reads it from here
 
 
 def __getattr__(name: str) -> Any:

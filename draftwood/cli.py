@@ -5,8 +5,8 @@ import importlib
 import sys
 
 from draftwood import __version__
-from draftwood.commands.arguments import normalize_arguments, parse_arguments
-from draftwood.server.logs import configure_logging
+from draftwood.commands.arguments import add_log_flag, normalize_arguments, parse_arguments
+from draftwood.server.logs import configure_logging, set_log_level
 from draftwood.spec.errors import UserError
 from draftwood.verify_kernels.errors import UnsupportedError
 
@@ -35,14 +35,16 @@ def main(argv: list[str] | None = None) -> int:
         if argv[:1] == [name]:  # importing the others would cost seconds
             module = importlib.import_module(f"draftwood.commands.{name}")
             module.add_arguments(command)
-    # Other commands keep standard output for their results.
-    configure_logging(sys.stdout if argv[:1] == ["serve"] else sys.stderr if sys.stderr.isatty() else None)
+            add_log_flag(command)
     try:
+        # Other commands keep standard output for their results.
+        configure_logging(sys.stdout if argv[:1] == ["serve"] else sys.stderr if sys.stderr.isatty() else None)
         if not argv or argv[0] not in COMMANDS:
             parser.parse_args(argv)  # prints the help, the version or an error, and exits
             parser.error("the command must come first")
         words = normalize_arguments(argv[1:]) if argv[0] == "serve" else argv[1:]
         args = parse_arguments(commands.choices[argv[0]], words)
+        set_log_level(args.log_level)
         return module.run(args) or 0
     except (UserError, UnsupportedError, OSError) as error:
         print(f"draftwood: {error}", file=sys.stderr)

@@ -87,6 +87,7 @@ class LocalServer:
 @contextmanager
 def local_server(flags: Sequence[str]) -> Iterator[LocalServer]:
     command = [sys.executable, "-m", "draftwood", "serve", *flags, "--port", "0", "--served-model-name", MODEL_NAME]
+    command += ["--log-level", "info"]  # the log says where it listens
     key = secrets.token_hex()
     with (
         tempfile.NamedTemporaryFile() as file,

@@ -8,12 +8,18 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
+from draftwood.server.logs import LEVEL_VARIABLE, LEVELS
 from draftwood.spec.errors import UserError
 
 log = logging.getLogger(__name__)
 
 SEVERAL_VALUES = ("--served-model-name", "--api-key", "--lora-modules")
 INPUTS = ("config", "prompts", "trace")  # a repeat is refused, since dropping an input would change the result
+
+
+def add_log_flag(parser: argparse.ArgumentParser) -> None:
+    text = f"no level logs a prompt (default: ${LEVEL_VARIABLE}, or info)"
+    parser.add_argument("--log-level", type=str.lower, choices=LEVELS, help=text)
 
 
 def parse_arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:

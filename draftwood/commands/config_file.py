@@ -12,8 +12,10 @@ from typing import Any
 
 import yaml
 
+from draftwood.commands.arguments import add_log_flag
 from draftwood.commands.engine_flags import context_length, readable_int
 from draftwood.commands.vllm_flags import Translate
+from draftwood.server.logs import set_log_level
 from draftwood.server.settings import KEY_VARIABLE
 from draftwood.spec.errors import UserError, one_line
 from draftwood.spec.utils.text_files import SpelledFloat, YamlLoader, read_text
@@ -51,6 +53,7 @@ def fill_from_file(
 ) -> None:
     """Set what the command line left unset. Each value goes through its flag's parser, so the two cannot differ."""
     add_arguments(parser := FlagParser())
+    add_log_flag(parser)
     del parser.flags["config"]
     defaults, set_by = vars(parser.parse_args([])), dict[str, str]()
     if not (settings := read_settings(path)):
@@ -72,6 +75,8 @@ def fill_from_file(
                 raise UserError(f"{path}: {set_by[field]} and {name} both set {field}")
             if getattr(args, field) == defaults[field]:
                 setattr(args, field, result)
+    if "log_level" in set_by:
+        set_log_level(args.log_level)
 
 
 def as_arguments(name: str, value: object, flags: dict[str, argparse.Action]) -> list[str]:

@@ -10,6 +10,7 @@ from ray.serve.handle import DeploymentHandle
 from draftwood.server.cluster.replica import Replica
 from draftwood.server.cluster.reports import Address
 from draftwood.server.cluster.settings import ClusterConfig
+from draftwood.server.logs import log_level
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.utils import hub
 
@@ -35,8 +36,10 @@ def deploy(
     prefill = None
     if cluster.prefill_replicas:
         sized = pool.options(name="prefill", num_replicas=cluster.prefill_replicas)
-        prefill = sized.bind(cluster, engine, hub.commits, address, False, None)
-    decode = pool.options(name="decode", **scaling(cluster)).bind(cluster, engine, hub.commits, address, True, prefill)
+        prefill = sized.bind(cluster, engine, hub.commits, log_level(), address, False, None)
+    decode = pool.options(name="decode", **scaling(cluster)).bind(
+        cluster, engine, hub.commits, log_level(), address, True, prefill
+    )
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     serve.start(proxy_location="Disabled", logging_config=LOGGING)
     target = serve.RunTarget(decode, name=name, route_prefix=None)

@@ -18,6 +18,7 @@ from draftwood.server.cluster.reports import Address, BatchQueue, Report, Report
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.server.engine_client.supervisor import Supervisor
 from draftwood.server.engine_client.worker import load_engine
+from draftwood.server.logs import configure_logging, set_log_level
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.spec.outputs import Output
@@ -58,6 +59,7 @@ class Replica:
         cluster: ClusterConfig,
         engine: EngineConfig,
         commits: dict[str, str],
+        log_level: str,
         address: Address,
         decodes: bool,
         pool: DeploymentHandle | None,
@@ -66,6 +68,8 @@ class Replica:
         if not cluster.ray_address:
             keep_grpc_on_loopback()
         hub.commits.update(commits)
+        configure_logging(None)
+        set_log_level(log_level)
         self._cluster, self._decodes, self._pool = cluster, decodes, pool
         self._client = await ReportClient.connect(address)
         self._engine = Supervisor(load_connector if cluster.prefill_replicas else load_engine, engine)

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from draftwood.server.engine_client.draft_swap import DraftSwap
 from draftwood.server.engine_client.intake import Intake
 from draftwood.server.engine_client.wire import Errand, Problem, ReplaceDraft, Start, Tap
-from draftwood.server.logs import configure_logging
+from draftwood.server.logs import configure_logging, progress
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.spec.utils import hub
@@ -56,6 +56,7 @@ def work(channel: Channel) -> None:
             channel.send(pickle.dumps(start.run()))
         hub.commits.update(start.commits)
         engine = start.build()
+        progress.debug("the engine's process has built %s", engine.info)
         tap = open_tap(start, engine, channel)
     except (UserError, UnsupportedError, OSError) as error:
         channel.send(UserError(str(error)))

@@ -18,7 +18,7 @@ from draftwood.server.telemetry.dashboard.routes import locked_page
 log = logging.getLogger(__name__)
 
 OPEN_PATHS = frozenset({"/health", "/health/ready", "/health/live", "/metrics"})
-POLLED_PATHS = OPEN_PATHS | {"/dashboard/curves"}  # these would drown the log
+POLLED_PATHS = OPEN_PATHS | {"/dashboard/curves"}  # these would drown the log, except at debug
 PAGES = frozenset({"", "/dashboard", "/docs"})
 
 
@@ -60,6 +60,8 @@ class Middleware:
             if path not in POLLED_PATHS or context.status == 403:
                 self._metrics.responses[context.status] += 1
                 log.info("%s", context)
+            else:
+                log.debug("%s", context)
 
     def _origin_allowed(self, headers: Headers) -> bool:
         cors, origin = self._app.cors_config, headers.get(b"origin")

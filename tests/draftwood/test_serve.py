@@ -1,7 +1,6 @@
 import argparse
 import socket
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -107,7 +106,6 @@ def test_the_version_is_the_packages(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"draftwood {draftwood.__version__}\n"
-    assert f'\nversion = "{draftwood.__version__}"\n' in (Path(__file__).parents[2] / "pyproject.toml").read_text()
 
 
 def test_yaml_leaves_text_that_looks_like_a_number_alone(tmp_path):

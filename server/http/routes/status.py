@@ -1,7 +1,8 @@
-"""Models, health and metrics. None of them waits for the engine."""
+"""Models, the version, health and metrics. None of them waits for the engine."""
 
 from litestar import HttpMethod, Response, get, route
 
+from draftwood import __version__
 from draftwood.server.http.routes.reading import HttpRequest, service_of
 from draftwood.server.protocol.base import Json
 from draftwood.server.service import Service
@@ -21,6 +22,11 @@ async def model(request: HttpRequest) -> Json:
     # The router folds slashes, and a model that was given as a folder may have some at either end.
     name = next((served for served in service.config.served_model_name if served.strip("/") == name), name)
     return describe(service, service.name_for(name))
+
+
+@get("/version", summary="The version of draftwood")
+async def version() -> Json:
+    return {"version": __version__}
 
 
 @route(["/health", "/health/ready"], http_method=PROBE, summary="Readiness: 503 unless the engine is serving")
@@ -44,4 +50,4 @@ def describe(service: Service, name: str) -> Json:
     return card | {"max_model_len": service.processor.info.max_model_len}
 
 
-HANDLERS = [models, model, ready, live, metrics]
+HANDLERS = [models, model, version, ready, live, metrics]
