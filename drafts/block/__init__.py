@@ -1,1 +1,1 @@
-"""Block drafters, DFlash and DSpark: one pass over a token and some masks scores every depth of a tree."""
+"""Block drafters, DFlash, DFlash 2 and DSpark: one pass over a token and some masks scores every depth of a tree."""

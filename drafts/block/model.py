@@ -1,11 +1,14 @@
 """A block draft's layers, on any back end."""
 
+import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from draftwood.drafts.block.checkpoint import BlockCheckpoint
+from draftwood.drafts.block.convolution import Convolution
 from draftwood.drafts.vocabulary import OwnVocabulary, Vocabulary, frequent_rows
 from draftwood.spec.models.layers.loader import WeightLoader
 from draftwood.spec.models.model import Model, Tokens
@@ -32,18 +35,22 @@ class BlockModel(DraftModel):
         self.fc = self.kernels.linear(fc / scale, quantize=quantize, fp32_output=True)
         context_norm, mixers = replace(shape.norm, weight="hidden_norm.weight"), shape.attentions.values()
         self.context = loader.linear(*(part for mixer in mixers for part in (mixer.k, mixer.v)), norm=context_norm)
-        self.mixers = [mixer.load(loader) for mixer in mixers]
-        self.feed_forwards = [block.feed_forward.load(loader) for block in shape.blocks]
+        self.convolutions = [[Convolution(each, loader) for each in layer] for layer in draft.convolutions]
+        changes: dict[str, Any] = {"norm": None} if self.convolutions else {}  # those have the norms
+        self.mixers = [replace(mixer, **changes).load(loader) for mixer in mixers]
+        self.feed_forwards = [replace(block.feed_forward, **changes).load(loader) for block in shape.blocks]
         self.embedding = target.embedding
         if weights.has(f"{shape.embedding}.weight"):
             self.embedding = weights.embedding().to(self.kernels.device, self.kernels.dtype)
         self.embedding_scale = torch.full([hidden], draft.embedding_scale, device=self.kernels.device)
         self.vocabulary = self.output_rows(target, loader.norm(shape.norm), quantize)
         self.logits = torch.empty(most_trees * self.max_depth, len(self.vocabulary.tokens), device=self.kernels.device)
-        if draft.markov_rank:
-            codes = weights.tensor("markov_head.markov_w1.weight")
-            self.markov_codes = codes.to(self.kernels.device, self.kernels.dtype)
-            self.markov = self.vocabulary.add_table(weights.tensor("markov_head.markov_w2.weight"))
+        if transition := draft.transition:
+            self.predecessors = weights.tensor(transition.predecessors).to(self.kernels.device, self.kernels.dtype)
+            self.successors = self.vocabulary.add_table(weights.tensor(transition.successors))
+            if transition.gate:
+                self.gate = loader.linear(transition.gate, norm=shape.norm, sensitive=True, fp32_output=True)
+                self.gates = self.logits.new_empty(len(self.logits), transition.rank)
         self.draft = replace(draft, weights=replace(weights, tensors={}))  # the layers have their own copies
 
     def output_rows(self, target: Model, norm: Norm, quantize: str) -> Vocabulary:
@@ -60,10 +67,11 @@ class BlockModel(DraftModel):
         spec = self.mixers[0].spec
         self.cache = self.kernels.kv_cache(len(self.mixers), pages, spec.kv_heads, spec.head_dim, kv_dtype)
         self.attentions = [self.cache.attention(layer, mixer.spec) for layer, mixer in enumerate(self.mixers)]
-        self.blocks = [
-            self.kernels.fuse([Block(Sublayer(mixer.qkv, attention, mixer.out), Sublayer(mlp.project, None, mlp.out))])
+        self.sublayers = [
+            (Sublayer(mixer.qkv, attention, mixer.out), Sublayer(mlp.project, None, mlp.out))
             for mixer, attention, mlp in zip(self.mixers, self.attentions, self.feed_forwards, strict=True)
         ]
+        self.blocks = [] if self.convolutions else [self.kernels.fuse([Block(*own)]) for own in self.sublayers]
 
     def follow(self, states: list[Tensor], rows: list[int] | None, tokens: Tokens, batch: Batch) -> Tensor:
         features = self.fc(self.kernels.gather(*(Pick(state, rows) for state in states), scale=self.input_scale))
@@ -77,9 +85,10 @@ class BlockModel(DraftModel):
         if depth == 0:
             self.score(tokens, batch)
             features = torch.arange(len(tokens), dtype=torch.float32, device=tokens.device)[:, None]
-        logits = self.logits.index_select(0, features[:, 0].long() * self.max_depth + depth)
-        if self.draft.markov_rank:  # which conditions a depth's logits on the token before
-            self.markov(self.kernels.gather(Pick(self.markov_codes, tokens)), logits)
+        logits = self.logits.index_select(0, rows := features[:, 0].long() * self.max_depth + depth)
+        if transition := self.draft.transition:
+            codes = self.kernels.gather(Pick(self.predecessors, tokens))
+            self.successors(codes * self.gates.index_select(0, rows) if transition.gate else codes, logits)
         return features, logits
 
     def score(self, roots: Tensor, batch: Batch) -> None:
@@ -87,8 +96,18 @@ class BlockModel(DraftModel):
         tokens[:, 0] = roots
         x = self.kernels.gather(Pick(self.embedding, tokens.flatten()), scale=self.embedding_scale)
         layouts = {causal: batch.chains(self.root_keys, bidirectional=not causal) for causal in set(draft.causal)}
-        for block, is_causal in zip(self.blocks, draft.causal, strict=True):
-            block(x, x, layouts[is_causal])
+        for layer, is_causal in enumerate(draft.causal):
+            if self.convolutions:
+                for convolution, sublayer in zip(self.convolutions[layer], self.sublayers[layer], strict=True):
+                    convolution.around(sublayer, x, layouts[is_causal])
+            else:
+                self.blocks[layer](x, x, layouts[is_causal])
         guessing = x.unflatten(0, tokens.shape)[:, draft.first_guess :].flatten(0, 1).contiguous()
         logits, cap = self.vocabulary.linear(guessing).mul_(draft.logit_scale), draft.logit_soft_cap
-        self.logits[: len(logits)] = self.kernels.soft_cap(logits, cap) if cap else logits
+        logits = self.kernels.soft_cap(logits, cap) if cap else logits
+        if draft.transition and draft.transition.top_k:
+            least = logits.topk(min(draft.transition.top_k, logits.shape[1])).values[:, -1:]
+            logits.masked_fill_(logits < least, -math.inf)
+        if draft.transition and draft.transition.gate:
+            self.gates[: len(logits)] = self.gate(guessing)
+        self.logits[: len(logits)] = logits

@@ -11,6 +11,7 @@ from draftwood.spec.scheduling.request import Request
 from draftwood.spec.speculation.tree import Tree
 from tests.drafters import RightDrafter
 from tests.engines import answer, make_engine
+from tests.models import edit
 
 LAYERS = {
     **{"vocab_size": 259, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16},
@@ -46,6 +47,21 @@ def block_draft(folder, markov_rank=0, **changes):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config.to_dict() | own))
     save_file(shaken(weights), folder / "model.safetensors")
+    return str(folder)
+
+
+def dflash2_draft(folder, **changes):
+    """As z-lab writes DFlash 2. The changes go into `dflash_config`."""
+    own = {"block_size": 5, "conv_kernel_size": 3, "conv_group_size": 16, "selector_rank": 8, "selector_top_k": 16}
+    windows = {"layer_types": ["sliding_attention"] * 2, "use_sliding_window": True, "sliding_window": 12}
+    block_draft(folder, dflash_config=own | changes, is_causal=False, **windows)
+    edit(folder / "config.json", architectures=["DFlash2DraftModel"], block_size=None)
+    weights = {f"candidate_selector.{side}_codebook": torch.randn(259, 8) / 2 for side in ("predecessor", "successor")}
+    weights["candidate_selector.hidden_projection.weight"] = torch.randn(8, 64) / 8
+    for module in (f"layers.{layer}.{part}_conv" for layer in range(2) for part in ("attention", "mlp")):
+        weights[f"{module}.base_kernel"] = torch.randn(2, 3, 64) / 2
+        weights[f"{module}.kernel_projection.weight"] = torch.randn(24, 64) / 20
+    change_tensors(folder / "model.safetensors", weights)
     return str(folder)
 
 

@@ -13,7 +13,7 @@ from draftwood.verify_kernels.interface import AttentionSpec, Linear, RowOp, Sub
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionConfig:
-    norm: RMSNorm
+    norm: RMSNorm | None
     q: Projection
     k: Projection
     v: Projection

@@ -10,7 +10,7 @@ from draftwood.verify_kernels.interface import SILU, Activation
 
 @dataclass(frozen=True, kw_only=True)
 class MLPConfig:
-    norm: RMSNorm
+    norm: RMSNorm | None
     gate: Projection
     up: Projection
     down: Projection

@@ -13,7 +13,7 @@ from draftwood.spec.scheduling.costs import StepCosts
 from draftwood.verify_kernels.reference import ReferenceAttention, ReferenceKernels
 from draftwood.verify_kernels.triton.backend import TritonKernels
 from draftwood.verify_kernels.triton.cache import TritonCache
-from tests.drafts.published import block_draft
+from tests.drafts.published import block_draft, dflash2_draft
 from tests.engines import make_engine
 from tests.models import tiny_model
 from tests.spec.runners.cuda_graph import tape
@@ -66,6 +66,11 @@ def head(folder, tmp_path_factory):
 @pytest.fixture(scope="session")
 def block(tmp_path_factory):
     return block_draft(tmp_path_factory.mktemp("block"), markov_rank=8)
+
+
+@pytest.fixture(scope="session")
+def dflash2(tmp_path_factory):
+    return dflash2_draft(tmp_path_factory.mktemp("dflash2"))
 
 
 @pytest.fixture(scope="session")

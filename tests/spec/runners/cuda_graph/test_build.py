@@ -24,12 +24,12 @@ from draftwood.verify_kernels.triton.device import DeviceProperties
 from tests.devices import MixedDevices, OneDevice, check_one_device
 from tests.engines import answer, drive
 
-DRAFTS = ["off", "lookup", "head", "block", "model"]
+DRAFTS = ["off", "lookup", "head", "block", "dflash2", "model"]
 
 
 @pytest.fixture(params=DRAFTS)
-def draft(request, head, block, folder):
-    return {"head": head, "block": block, "model": folder}.get(request.param, request.param)
+def draft(request, head, block, dflash2, folder):
+    return {"head": head, "block": block, "dflash2": dflash2, "model": folder}.get(request.param, request.param)
 
 
 @pytest.mark.parametrize("draft", ["lookup", "head", "block", "model"], indirect=True)

@@ -12,15 +12,16 @@ from tests.drafters import RightDrafter, Scripted
 from tests.engines import answer, drive, make_engine
 
 
-@pytest.mark.parametrize(("kind", "temperature"), [("head", 0), ("head", 0.7), ("block", 0)])
+@pytest.mark.parametrize(("kind", "temperature"), [("head", 0), ("head", 0.7), ("block", 0), ("dflash2", 0)])
 @torch.inference_mode()
 def test_a_draft_guesses_on_the_device_what_it_does_on_the_host(
-    padded, reference, folder, head, block, kind, temperature
+    padded, reference, folder, head, block, dflash2, kind, temperature
 ):
+    draft = {"head": head, "block": block, "dflash2": dflash2}[kind]
     request = Request(
         id="a", prompt=list(range(3, 23)), max_tokens=30, sampling=SamplingParams(temperature=temperature)
     )
-    settings, right = {"draft": head if kind == "head" else block, "lookup": False, "tree_rows": 4}, RightDrafter({})
+    settings, right = {"draft": draft, "lookup": False, "tree_rows": 4}, RightDrafter({})
     right.answers["a"] = answer(reference, request).tokens
     device, host = padded(**settings), make_engine(folder, backend="reference", **settings)
     device.drafter_set.drafters.append(right)
