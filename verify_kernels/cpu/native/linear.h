@@ -61,7 +61,7 @@ class Linear {
 
     template <class W>
     void run(const float* x, int rows, float* out, bool add, const Linear* next) const {
-        constexpr bool bytes = std::is_same_v<W, Int8Weights> || std::is_same_v<W, Int4Weights>;
+        constexpr bool bytes = std::is_same_v<W, Int8Weights> || requires { &W::unpack; };
         using Input = std::conditional_t<bytes, ByteBlock, Strip>;
         static thread_local Scratch scratch;
         Strided<Input> ready{scratch.take<Input>(int64_t(blocks) * rows * (bytes ? 1 : BLOCK / PANEL)), rows};
@@ -107,7 +107,7 @@ class Linear {
 
     template <class W>
     void multiply(Strided<W> w, Strided<ByteBlock> x, int rows, Strip* sums) const {
-        constexpr bool stepped = std::is_same_v<W, Int4Weights>;
+        constexpr bool stepped = !std::is_same_v<W, Int8Weights>;
         alignas(64) BytePiece unpacked[STREAMS];
         alignas(64) char steps[STREAMS][sizeof Int4Weights::steps];
         Prefetch ahead = prefetch(w[0], byte_prefetches(rows));

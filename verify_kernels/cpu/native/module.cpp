@@ -55,6 +55,8 @@ MODULE(ISA, m) {
         .value("bfloat16", Format::bfloat16)
         .value("float16", Format::float16)
         .value("int8", Format::int8)
+        .value("int6", Format::int6)
+        .value("int5", Format::int5)
         .value("int4", Format::int4)
         .value("int16", Format::int16)
         .value("mxfp4", Format::mxfp4);

@@ -330,7 +330,7 @@ INLINE void store_some(float* to, Floats v, int64_t left) {
     for (int i = 0; i < left; i++) to[i] = v[i];
 }
 
-enum class Format { float32, bfloat16, float16, int8, int4, int16, mxfp4 };
+enum class Format { float32, bfloat16, float16, int8, int4, int16, mxfp4, int5, int6 };
 
 // Calls use(T*) with the type in which a format stores one number.
 template <class Use>

@@ -145,6 +145,68 @@ struct Int4Weights {
     }
 };
 
+// Rotated, on evenly spaced levels of 5 or 6 bits, for weights that were rounded to a bit less before. Each output has
+// a scale in each block.
+template <int Bits>
+struct NarrowWeights {
+    static constexpr int SIZE = sizeof(BytePiece), HIGH_BITS = Bits - 4, HIGHS = SIZE * HIGH_BITS / 8, TOP = 1 << (Bits - 1);
+    static_assert(4 * TOP <= WEIGHT_LENGTH);
+
+    // Byte i of the unpacked piece lies at i % sizeof of each array, above the bytes that come before it there.
+    uint8_t nibbles[SIZE / 2], highs[HIGHS];
+    BFloat16 steps[PANEL / STREAMS];
+
+    INLINE void unpack(BytePiece& out) const {
+        UNROLL for (int i = 0; i < SIZE; i += sizeof(Bytes)) {
+            Ints low = load<Ints>(nibbles + i % (SIZE / 2)) >> i / (SIZE / 2) * 4, high = load<Ints>(highs + i % HIGHS);
+            int shift = i / HIGHS * HIGH_BITS;
+            high = shift < 4 ? high << (4 - shift) : high >> (shift - 4);
+            store(&out.values[0][0][0] + i, ((Bytes(low) & 15) | (Bytes(high) & uint8_t(2 * TOP - 16))) + uint8_t(128 - TOP));
+        }
+    }
+
+    static float set(Strided<NarrowWeights> pieces, int column, float* weights, int width) {
+        hadamard(weights, width);
+        for (int k = 0; k < width; k += BLOCK) set_block(pieces.from(0, k / BLOCK), column, weights + k);
+        return 1;
+    }
+
+  private:
+    INLINE static Ints levels(Floats weights, float step) {
+        Floats scaled = weights * (1 / step), least = splat(-float(TOP)), most = splat(TOP - 1.0f);
+        return nearest(scaled < least ? least : scaled > most ? most : scaled);
+    }
+
+    // Tries scales around the one that fits the largest weight, and keeps the one with the least squared error.
+    static void set_block(Strided<NarrowWeights> pieces, int column, const float* weights) {
+        float largest = byte_step(weights, BLOCK) * 127, least_error = INFINITY, best = 1;
+        for (int trial = 0; trial < 8; trial++) {
+            BFloat16 rounded = largest / (TOP - 1 + trial / 2 * 0.5f) * (trial % 2 ? -1 : 1);
+            float step = std::bit_cast<float>(uint32_t(rounded.bits) << 16);
+            Floats errors{};
+            for (int k = 0; k < BLOCK; k += LANES) {
+                Floats w = load(weights + k), error = w - to_floats(levels(w, step)) * step;
+                errors = fma(error, error, errors);
+            }
+            if (float error = sum_lanes(errors); error < least_error) least_error = error, best = step;
+        }
+        pieces[column / (PANEL / STREAMS)]->steps[column % (PANEL / STREAMS)] = best;
+        int32_t codes[BLOCK];
+        for (int k = 0; k < BLOCK; k += LANES) store(codes + k, levels(load(weights + k), best) + TOP);
+        for (int k = 0; k < BLOCK; k++) {
+            NarrowWeights& piece = *pieces[k / PIECE];
+            int i = (k % PIECE / 4 * PANEL + column) * 4 + k % 4;
+            put(piece.nibbles[i % (SIZE / 2)], codes[k], 4, i / (SIZE / 2));
+            put(piece.highs[i % HIGHS], codes[k] >> 4, HIGH_BITS, i / HIGHS);
+        }
+    }
+
+    INLINE static void put(uint8_t& byte, int value, int bits, int field) {
+        int mask = ((1 << bits) - 1) << field * bits;
+        byte = (byte & ~mask) | (value << field * bits & mask);
+    }
+};
+
 template <class Use>
 auto with_weights(Format format, Use use) {
     switch (format) {
@@ -152,6 +214,8 @@ auto with_weights(Format format, Use use) {
         case Format::bfloat16: return use(static_cast<FloatWeights<BFloat16>*>(nullptr));
         case Format::float16: return use(static_cast<FloatWeights<Float16>*>(nullptr));
         case Format::int8: return use(static_cast<Int8Weights*>(nullptr));
+        case Format::int6: return use(static_cast<NarrowWeights<6>*>(nullptr));
+        case Format::int5: return use(static_cast<NarrowWeights<5>*>(nullptr));
         case Format::mxfp4: return use(static_cast<Mxfp4Weights*>(nullptr));
         default: return use(static_cast<Int4Weights*>(nullptr));
     }
