@@ -58,7 +58,7 @@ class MtpModel(DraftModel):
         self.mixer, self.feed_forward = config.mixer.load(loader), config.feed_forward.load(loader)
         self.spec = replace(self.mixer.spec, first_key=1)
         order = list(range(shape.vocab_size))  # tokenizers number their merges roughly by frequency
-        rows = target.checkpoint.output_weight()
+        rows = target.output_rows()
         self.vocabulary = Vocabulary(rows, order, frequent_rows(shape), self.last_norm, self.kernels, quantize)
 
     def page_bytes(self, kv_dtype: str) -> int:

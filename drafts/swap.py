@@ -25,7 +25,7 @@ def install_draft(engine: Engine, draft: Any, words: str, keep_prefixes: bool = 
     config, old = engine.config, engine.draft
     new = build_draft(draft, config, engine.model, old)
     if not (inherits := new.inherit_cache(old)):
-        new.allocate(engine.info.kv_pages, kv_cache_dtype(config, engine.model.kernels))
+        new.allocate(engine.info.kv_pages, kv_cache_dtype(config, engine.model))
     leaving = [drafter for drafter in engine.drafter_set.drafters if old and drafter.name == old.name]
     for sequence in engine.scheduler.running:  # so that the cache is up to date
         engine.drafter_set.each(leaving, lambda drafter, sequence: drafter.release(sequence), sequence)

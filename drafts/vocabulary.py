@@ -3,12 +3,11 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from torch import Tensor
-
 from draftwood.spec.models.architecture import Architecture
 from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.spec.speculation.draft_model import DraftVocabulary
 from draftwood.verify_kernels.batch import upload
+from draftwood.verify_kernels.codes import Table
 from draftwood.verify_kernels.interface import Kernels, Linear, Norm
 
 LEAST_FREQUENT, MOST_FREQUENT = 4096, 32768
@@ -22,7 +21,7 @@ def frequent_rows(target: Architecture) -> int:
 
 class Vocabulary(DraftVocabulary):
     def __init__(
-        self, weight: Tensor, order: list[int], frequent: int, norm: Norm | None, kernels: Kernels, quantize: str
+        self, weight: Table, order: list[int], frequent: int, norm: Norm | None, kernels: Kernels, quantize: str
     ) -> None:
         """`weight` has a row for each of the target's tokens, and `order` lists tokens from the most frequent."""
         self.kernels, self.quantize = kernels, quantize
@@ -30,10 +29,10 @@ class Vocabulary(DraftVocabulary):
         self.frequent = frozenset(self.tokens[:frequent])
         self.recent = OrderedDict((self.tokens[row], row) for row in reversed(range(frequent, len(self.tokens))))
         self.followed: dict[Sequence, int] = {}  # how many of its tokens have been included
-        self.tables: list[tuple[Tensor, Linear]] = []
+        self.tables: list[tuple[Table, Linear]] = []
         self.linear = self.add_table(weight, norm)
 
-    def add_table(self, weight: Tensor, norm: Norm | None = None) -> Linear:
+    def add_table(self, weight: Table, norm: Norm | None = None) -> Linear:
         """A layer with an output for each of `tokens`."""
         linear = self.kernels.linear(weight[self.tokens], norm=norm, quantize=self.quantize, fp32_output=True)
         self.tables.append((weight, linear))
@@ -64,8 +63,8 @@ class Vocabulary(DraftVocabulary):
 class OwnVocabulary(Vocabulary):
     """A head that brings its own output rows scores them all. Its tables have a row for each token of `order`."""
 
-    def __init__(self, weight: Tensor, order: list[int], norm: Norm | None, kernels: Kernels, quantize: str) -> None:
+    def __init__(self, weight: Table, order: list[int], norm: Norm | None, kernels: Kernels, quantize: str) -> None:
         super().__init__(weight, order, len(order), norm, kernels, quantize)
 
-    def add_table(self, weight: Tensor, norm: Norm | None = None) -> Linear:
+    def add_table(self, weight: Table, norm: Norm | None = None) -> Linear:
         return self.kernels.linear(weight, norm=norm, quantize=self.quantize, fp32_output=True)

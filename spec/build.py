@@ -25,7 +25,6 @@ from draftwood.spec.speculation.drafter import Drafter
 from draftwood.spec.speculation.drafter_set import DrafterSet
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch, Rows
 from draftwood.verify_kernels.cpu.machine import free_memory_bytes
-from draftwood.verify_kernels.interface import Kernels
 
 log, progress = logging.getLogger(__name__), logging.getLogger("draftwood.progress")
 
@@ -42,9 +41,9 @@ def context_length(config: EngineConfig, checkpoint: Checkpoint) -> int:
     return config.max_model_len or most
 
 
-def kv_cache_dtype(config: EngineConfig, kernels: Kernels) -> str:
-    quantized = config.kv_cache_dtype == "auto" and config.quantize != "none"
-    return kernels.quickest_kv_dtype if quantized else config.kv_cache_dtype
+def kv_cache_dtype(config: EngineConfig, model: Model) -> str:
+    quantized = config.kv_cache_dtype == "auto" and (config.quantize != "none" or model.checkpoint.has_blocks)
+    return model.kernels.quickest_kv_dtype if quantized else config.kv_cache_dtype
 
 
 def pool_bytes(config: EngineConfig, device: torch.device, context_bytes: int) -> float:
@@ -86,7 +85,7 @@ def assemble(
     config: EngineConfig, model: Model, drafters: Sequence[Drafter], words: str, draft: DraftModel | None = None
 ) -> Engine:
     """`drafters` are those that run no model. `words` describes them and the draft to users."""
-    checkpoint, kv_dtype = model.checkpoint, kv_cache_dtype(config, model.kernels)
+    checkpoint, kv_dtype = model.checkpoint, kv_cache_dtype(config, model)
     max_len = context_length(config, checkpoint)
     page_bytes = model.page_bytes(kv_dtype) + (draft.page_bytes(kv_dtype) if draft else 0)
     pages, state_slots = pool_sizes(config, model.kernels.device, max_len, page_bytes, model.state_bytes)

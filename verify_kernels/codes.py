@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
+
+Rows = slice | list[int] | Tensor
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,46 @@ class Codes:
         return Codes(self.kind, self.values[rows, columns], self.scales[rows][:, groups], zeros, size)
 
 
-Stored = Tensor | Codes
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """Rows in one of GGUF's quantised types. They are decoded only when they are widened, so a few cost only a few."""
+
+    kind: str  # such as Q4_K
+    data: np.ndarray  # [outputs, bytes]
+    width: int  # the weights in each of those rows
+    columns: Tensor | None = None  # which of them are our inputs, if not all
+    factor: Tensor | None = None  # multiplies each row, once it has those columns
+
+    device = torch.device("cpu")
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([len(self), self.width if self.columns is None else len(self.columns)])
+
+    @property
+    def bits(self) -> float:
+        return 8 * self.data.shape[1] / self.width
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def widened(self) -> Tensor:
+        from gguf import GGMLQuantizationType, dequantize
+
+        wide = torch.from_numpy(dequantize(self.data, GGMLQuantizationType[self.kind]))
+        wide = wide if self.columns is None else wide[:, self.columns]
+        return wide if self.factor is None else wide * self.factor
+
+    def __getitem__(self, index: Rows | tuple[Rows, Rows]) -> "Blocks":
+        rows, columns = index if isinstance(index, tuple) else (index, slice(None))
+        own = replace(self, data=self.data[rows.numpy() if isinstance(rows, Tensor) else rows])
+        if isinstance(columns, slice) and len(range(self.shape[1])[columns]) == self.shape[1]:
+            return own
+        return replace(own, columns=(torch.arange(self.width) if self.columns is None else self.columns)[columns])
+
+
+Stored = Tensor | Codes | Blocks
+Table = Tensor | Blocks  # a row for each token
 
 
 @dataclass(frozen=True)
@@ -68,6 +110,17 @@ Weight = Stored | Stacked
 
 def widened(weight: Weight) -> Tensor:
     return weight if isinstance(weight, Tensor) else weight.widened()
+
+
+def times(weight: Weight, factor: Tensor) -> Weight:
+    """With each row multiplied by `factor`. Blocks stay blocks."""
+    if isinstance(weight, Stacked):
+        return Stacked([part for own in weight.parts for part in parts_of(times(own, factor))])
+    return replace(weight, factor=factor) if isinstance(weight, Blocks) else widened(weight) * factor
+
+
+def parts_of(weight: Weight) -> Sequence[Stored]:
+    return weight.parts if isinstance(weight, Stacked) else [weight]
 
 
 def joined(parts: Sequence[Stored]) -> Weight:

@@ -57,7 +57,7 @@ class BlockModel(DraftModel):
         weights, tokens = self.draft.weights, self.draft.output_tokens.tolist()
         if weights.has("lm_head.weight"):
             return OwnVocabulary(weights.tensor("lm_head.weight"), tokens, norm, self.kernels, quantize)
-        rows = target.checkpoint.output_weight()
+        rows = target.output_rows()
         return Vocabulary(rows, tokens, frequent_rows(target.architecture), norm, self.kernels, quantize)
 
     def page_bytes(self, kv_dtype: str) -> int:

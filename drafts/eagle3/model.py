@@ -36,7 +36,7 @@ class Eagle3Model(DraftModel):
             norms[n] for n in ("input_layernorm", "hidden_norm", "norm")
         )
         self.token_map, self.mapped_tables = head.token_map, self.map_tokens(head, target, quantize, predecessor)
-        mapped, output_rows = self.mapped_tables or (None, target.checkpoint.output_weight())
+        mapped, output_rows = self.mapped_tables or (None, target.output_rows())
         own_embedding = head.weights.get("embed_tokens", mapped)
         self.embedding = target.embedding if own_embedding is None else own_embedding.to(kernels.device, kernels.dtype)
         # The columns of fc undo the target's outlier channels. Scaling the inputs instead lets both sides be rounded.
@@ -65,11 +65,8 @@ class Eagle3Model(DraftModel):
         if "lm_head" in head.weights:
             self.vocabulary = OwnVocabulary(head.weights["lm_head"], order, self.last_norm, kernels, quantize)
         else:
-            on_host = not head.token_map and kernels.device.type == "cpu"
-            shares = on_host and torch.equal(output_rows, target.embedding)  # a config may call different tables tied
-            rows = target.embedding if shares else output_rows
             self.vocabulary = Vocabulary(
-                rows, order, frequent_rows(target.architecture), self.last_norm, kernels, quantize
+                output_rows, order, frequent_rows(target.architecture), self.last_norm, kernels, quantize
             )
         rope = config.rope(head.name).table(max_len, kernels.device)
         # It never learned distances past its training context, so it looks no further back. And once the start of

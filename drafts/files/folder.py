@@ -13,7 +13,7 @@ DESCRIPTIONS = (CARD_FILE, "config.json", "adapter_config.json")
 def draft_source(name: str | Path) -> str:
     """The name itself, or for a folder of `--learn`, its newest version. Refuses a folder that holds no draft."""
     folder = find(name, weights=False)
-    if (folder / CARD_FILE).is_file() or (folder / "config.json").is_file():
+    if folder.is_file() or (folder / CARD_FILE).is_file() or (folder / "config.json").is_file():
         return str(name)
     if versions := [card.parent for card in folder.glob(f"versions/*/{CARD_FILE}") if card.parent.name.isdecimal()]:
         return str(max(versions, key=lambda version: int(version.name)))

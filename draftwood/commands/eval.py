@@ -141,7 +141,7 @@ def check_quality(config: EngineConfig, prompts: list[Prompt], args: argparse.Na
     gc.collect()
     reference.allocate(pages_for(longest))  # gives the pool's memory to the second model
     model = load_model(reference.checkpoint, reference.kernels, longest, config.quantize)
-    model.allocate(pages_for(longest), kv_cache_dtype(config, model.kernels))
+    model.allocate(pages_for(longest), kv_cache_dtype(config, model))
     parts = (quality.compare_models(reference, model, answer.prompt.tokens, answer.text) for answer in answers)
     result = {name: getattr(config, name) for name in ("model", "quantize", "kv_cache_dtype")}
     result |= quality.summarize(list(progress(parts, len(answers), "comparing")))

@@ -15,15 +15,18 @@ from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError, one_line
 from draftwood.spec.models.adapter import Adapter, read_adapter
 from draftwood.spec.models.architecture import Architecture
-from draftwood.spec.models.families import read_architecture
+from draftwood.spec.models.families import architecture_of, read_architecture
 from draftwood.spec.models.generation_config import GenerationConfig
+from draftwood.spec.models.gguf.config import read_config, read_generation, read_settings
+from draftwood.spec.models.gguf.tensors import Place, list_places
 from draftwood.spec.models.quantization import PACKED_NAMES, Quantization
 from draftwood.spec.models.tensor_names import by_our_names, cannot_matter, list_tensors
 from draftwood.spec.text.tokenizer import Tokenizer
 from draftwood.spec.utils.files import read_json
+from draftwood.spec.utils.gguf_file import read_gguf
 from draftwood.spec.utils.hub import find
 from draftwood.spec.utils.sources import base_of, is_adapter, model_folder, model_source, tokenizer_of
-from draftwood.verify_kernels.codes import Codes, Stored, widened
+from draftwood.verify_kernels.codes import Blocks, Stored, Table, widened
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -33,7 +36,7 @@ class Checkpoint:
     """`stored` and `weight` map a tensor from its file, for a kernel to pack. Whatever is kept comes from `tensor`."""
 
     name: str
-    folder: Path
+    folder: Path  # or its GGUF file
     tokenizer_folder: Path
     architecture: Architecture
     generation: GenerationConfig
@@ -42,6 +45,7 @@ class Checkpoint:
     adapter: Adapter = field(default_factory=Adapter)
     adapted: "Checkpoint | None" = None  # the model under that adapter
     asked: set[str] = field(default_factory=set)  # the tensors that have been looked for
+    places: dict[str, Place] = field(default_factory=dict)  # of a GGUF file's tensors
 
     @classmethod
     def from_config(cls, config: EngineConfig) -> "Checkpoint":
@@ -64,6 +68,8 @@ class Checkpoint:
 
     @classmethod
     def open_whole(cls, name: str, folder: Path) -> "Checkpoint":
+        if folder.is_file():
+            return cls.open_gguf(name, folder)
         architecture = read_architecture(folder, name)  # these refuse a model before its weights are downloaded
         quantization = Quantization.of(config := read_json(folder / "config.json"), name, folder)
         files = by_our_names(list_tensors(find(name), name, config.get("transformers_weights")), architecture, name)
@@ -72,6 +78,17 @@ class Checkpoint:
             architecture, tied=architecture.tied and own.has_one_table(), dtype=own.dtype(config)
         )
         return own
+
+    @classmethod
+    def open_gguf(cls, name: str, path: Path) -> "Checkpoint":
+        file = read_gguf(path)
+        try:
+            architecture = architecture_of(config := read_config(file))
+            places, generation = list_places(file, config), read_generation(file)
+        except Exception as error:  # a key may have any type, and transformers' validators raise several kinds
+            raise UserError(f"cannot load {name}: {one_line(error)}") from None
+        files = {ours: (place.tensor.path, place.tensor.name) for ours, place in places.items()}
+        return cls(name, path, path, architecture, generation, files, places=places)
 
     @classmethod
     def open_adapter(cls, name: str, base_name: str) -> "Checkpoint":
@@ -120,6 +137,21 @@ class Checkpoint:
         """This model without its adapter, if it has one."""
         return self.adapted or self
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Its config.json, or what that would hold."""
+        folder = self.base.folder
+        return read_settings(read_gguf(folder)) if self.places else read_json(folder / "config.json")
+
+    @cached_property
+    def has_blocks(self) -> bool:
+        """Whether it is a quantised GGUF file."""
+        return any(place.tensor.is_quantized for place in self.places.values())
+
+    @property
+    def described_by(self) -> str:
+        return "header" if self.places else "config.json"
+
     def has(self, name: str) -> bool:
         module, _, own = name.rpartition(".")
         packed = (f"{module}.{other}" for other in PACKED_NAMES.get(own, ()))
@@ -132,9 +164,11 @@ class Checkpoint:
             return self.adapter.replaced.get(name)
         path, stored = self.files[name]
         try:
+            if self.places:
+                return self.places[name].tensor_as_stored()
             with safe_open(path, "pt") as file:
                 return file.get_tensor(stored)
-        except (OSError, SafetensorError) as error:  # the file may have changed since it was listed
+        except (OSError, SafetensorError, ValueError) as error:  # the file may have changed since it was listed
             raise UserError(f"cannot read {path.name} of {self.name}: {error}") from None
 
     def tensor(self, name: str, *shape: int, expert: int | None = None) -> Tensor:
@@ -142,8 +176,17 @@ class Checkpoint:
         with torch.inference_mode(False):  # a trainer may use it too
             weight = self.weight(name, *shape, expert=expert)
             return (
-                weight.widened() if isinstance(weight, Codes) else weight.clone(memory_format=torch.contiguous_format)
+                weight.clone(memory_format=torch.contiguous_format) if isinstance(weight, Tensor) else weight.widened()
             )
+
+    def table(self, name: str, *shape: int) -> Table:
+        """As `tensor`, but a GGUF file's rows stay quantised. Its users share one copy, so none may change it."""
+        if (table := self.held_tables.get(name)) is None:
+            weight = self.weight(name, *shape) if self.places else None
+            table = (
+                replace(weight, data=weight.data.copy()) if isinstance(weight, Blocks) else self.tensor(name, *shape)
+            )
+        return self.held_tables.setdefault(name, table)
 
     def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Stored:
         """With the adapter merged, and checked against `shape`, if given. `transposed` says how it is stored."""
@@ -154,14 +197,16 @@ class Checkpoint:
                 weight = own.mT if transposed else own
             if weight is not None and self.adapter.updates(name):
                 weight = self.adapter.updated(name, widened(weight), expert)
-        except (ValueError, IndexError, RuntimeError, ZeroDivisionError) as error:
+        except (OSError, ValueError, IndexError, RuntimeError, ZeroDivisionError) as error:
             raise UserError(f"cannot read {name} of {self.name}: {one_line(error)}") from None
         if weight is None:
             raise UserError(f"the weights of {self.name} lack {name}")
         if isinstance(weight, Tensor) and weight.dtype not in FLOATS:
             raise UserError(f"{name} of {self.name} is stored as {weight.dtype}, which is not supported")
         if shape and weight.shape != shape:
-            raise UserError(f"{name} of {self.name} is {list(weight.shape)}, but config.json implies {list(shape)}")
+            raise UserError(
+                f"{name} of {self.name} is {list(weight.shape)}, but its {self.described_by} implies {list(shape)}"
+            )
         return weight
 
     def unadapted(self, name: str, expert: int | None, transposed: bool) -> Stored | None:
@@ -176,9 +221,13 @@ class Checkpoint:
             tensor = self.stored(f"{module}.{part}" if module else part)
             return tensor if tensor is None or expert is None else tensor[expert]
 
-        weight: Stored | None = self.quantization.codes(read, own, transposed)
-        if weight is None and (weight := read(own)) is not None and transposed:
-            weight = weight.mT
+        weight: Stored | None
+        if name in self.places:
+            self.asked.add(name)
+            weight = self.places[name].weight(expert)
+        elif (weight := self.quantization.codes(read, own, transposed)) is None:
+            weight = read(own)
+            weight = weight.mT if transposed and weight is not None else weight
         if self.adapted and name in tables and weight is not None:  # an adapter may drop rows that no token has
             weight = weight[: self.architecture.vocab_size, :]
         return weight
@@ -188,7 +237,9 @@ class Checkpoint:
         for name in sorted({*self.files, *self.adapter.replaced} - self.asked if unused is None else unused):
             if not cannot_matter(name, self.architecture) and not self.adds_zero(name):
                 stored = self.files[name][1] if name in self.files else name
-                raise UserError(f"{self.name} has the tensor {stored}, for which its config.json leaves no place")
+                raise UserError(
+                    f"{self.name} has the tensor {stored}, for which its {self.described_by} leaves no place"
+                )
 
     def adds_zero(self, name: str) -> bool:
         """Some quantisers give every layer a bias or a zero point, which is zero where the layer has none."""
@@ -200,24 +251,23 @@ class Checkpoint:
             raise UserError(f"{self.name} runs on the general path, which gives a draft head no states to read")
 
     def embedding(self) -> Tensor:
-        return self.token_table(self.architecture.tables[0])
+        return widened(self.token_table())
 
     def output_weight(self) -> Tensor:
-        return self.token_table(self.architecture.tables[0 if self.architecture.tied else 1])
+        return widened(self.token_table(output=True))
 
     def last_norm(self) -> Tensor:
         """What the norm before the output layer multiplies by."""
         norm = self.architecture.norm
         return (self.tensor(norm.weight).float() if norm.weight else torch.ones(norm.width)) + norm.offset
 
-    def token_table(self, name: str) -> Tensor:
-        """The model and its drafts share one copy, so none may change it in place."""
-        if (table := self.held_tables.get(name)) is None:
-            table = self.tensor(name, self.architecture.vocab_size, self.architecture.hidden_size)
-        return self.held_tables.setdefault(name, table)
+    def token_table(self, output: bool = False) -> Table:
+        """The embedding's rows, or the output layer's."""
+        shape = self.architecture
+        return self.table(shape.tables[output and not shape.tied], shape.vocab_size, shape.hidden_size)
 
     @cached_property
-    def held_tables(self) -> WeakValueDictionary[str, Tensor]:
+    def held_tables(self) -> WeakValueDictionary[str, Table]:
         return WeakValueDictionary()
 
     def __getstate__(self) -> dict[str, Any]:

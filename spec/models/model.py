@@ -12,6 +12,7 @@ from draftwood.spec.models.layers import Layer
 from draftwood.spec.models.layers.gated_delta import GatedDeltaLayer
 from draftwood.spec.models.layers.loader import WeightLoader
 from draftwood.verify_kernels.batch import Batch
+from draftwood.verify_kernels.codes import Table, widened
 from draftwood.verify_kernels.interface import (
     Attention,
     AttentionSpec,
@@ -53,12 +54,12 @@ class Model:
         checkpoint, kernels, architecture = self.checkpoint, self.kernels, self.architecture
         # The largest tensors come first, while there is the most room to read them.
         self.output_layer = kernels.linear(
-            output_weight := checkpoint.output_weight(),
+            output_weight := checkpoint.token_table(output=True),
             norm=loader.norm(architecture.norm),
-            quantize=loader.sensitive_quantize,
+            quantize=loader.scheme(output_weight, sensitive=True),
             fp32_output=True,
         )
-        self.embedding = checkpoint.embedding().to(kernels.device)
+        self.embedding = loader.on_device(checkpoint.token_table())
         del output_weight  # held until here, so that a tied embedding is not read again
         scale = architecture.embedding_scale
         self.embedding_scale = (
@@ -71,6 +72,11 @@ class Model:
         """The only cache, for a model whose layers all have keys of one shape."""
         [cache] = self.caches
         return cache
+
+    def output_rows(self) -> Table:
+        """For a draft that borrows some."""
+        table = self.checkpoint.token_table(output=True)
+        return table if self.kernels.backend == "cpu" else widened(table)
 
     def page_bytes(self, kv_dtype: str) -> int:
         shapes = self.architecture.kv_layers.items()

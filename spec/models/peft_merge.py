@@ -19,6 +19,8 @@ def merged_by_peft(
     from peft import PeftConfig, PeftModel
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+    if base.is_file():
+        raise ValueError("a GGUF base takes only LoRA and DoRA; name the original model as --base-model")
     wrapped = any(".language_model." in key or ".text_model." in key for key in tensors)
     model_class: Any = AutoModelForImageTextToText if wrapped else AutoModelForCausalLM
     model, report = model_class.from_pretrained(base, dtype=torch.float32, output_loading_info=True)

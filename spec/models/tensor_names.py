@@ -63,6 +63,8 @@ def list_tensors(folder: Path, name: str, file_name: str | None = None) -> dict[
         files = sorted({folder / file for file in names.values()})
     else:
         files = sorted(folder.glob("model*.safetensors"))
+    if not files and (file := min(folder.glob("*.gguf"), default=None)):
+        raise UserError(f"{name} has no safetensors weights; name a GGUF file in it, such as {file}")
     if not files:
         raise UserError(f"{name} has no safetensors weights; load it in transformers and `save_pretrained` it")
     places: dict[str, Path] = {}

@@ -10,7 +10,7 @@ from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.layers import Layer
 from draftwood.spec.models.model import Model
-from draftwood.verify_kernels.codes import Stored
+from draftwood.verify_kernels.codes import Stored, Table
 from draftwood.verify_kernels.interface import Kernels, RowOp, Sublayer
 
 
@@ -41,9 +41,9 @@ class Shard(Checkpoint):
     def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Stored:
         return self.whole.weight(name, *shape, expert=expert, transposed=transposed)
 
-    def token_table(self, name: str) -> Tensor:
+    def token_table(self, output: bool = False) -> Table:
         """Only rank 0 embeds tokens and samples them."""
-        return torch.zeros(1, self.architecture.hidden_size) if self.rank else super().token_table(name)
+        return torch.zeros(1, self.architecture.hidden_size) if self.rank else super().token_table(output)
 
 
 @dataclass

@@ -8,7 +8,9 @@ from typing import Any
 
 from draftwood.spec.errors import RequestError, UserError, first_line
 from draftwood.spec.text.chat_template import ChatTemplate, RenderedChat
+from draftwood.spec.text.gguf_tokenizer import GgufVocabulary
 from draftwood.spec.utils.files import read_json
+from draftwood.spec.utils.gguf_file import read_gguf
 from draftwood.spec.utils.hub import find
 from draftwood.spec.utils.sources import tokenizer_of
 
@@ -46,10 +48,12 @@ class Tokenizer:
         allow_special_tokens: bool = False,
         template_defaults: Mapping[str, Any] | None = None,
     ) -> "Tokenizer":
-        """`model` is a hub name or a folder. `chat_template` is Jinja text, or a file that holds it."""
+        """`model` is a hub name, a folder or a GGUF file. `chat_template` is Jinja text, or a file that holds it."""
         folder = find(tokenizer_of(str(model)), weights=False)  # before the slow import, to report a wrong name at once
+        file = read_gguf(folder) if folder.is_file() else None
         try:
-            tokenizer = cls(load_pretrained(folder), allow_special_tokens, template_defaults)
+            hf = GgufVocabulary(file).tokenizer() if file else load_pretrained(folder)
+            tokenizer = cls(hf, allow_special_tokens, template_defaults)
         except Exception as error:  # the tokenizers library raises plain Exception
             raise UserError(f"cannot load the tokenizer of {model}: {first_line(error)}") from None
         if len(tokenizer.hf) <= len(tokenizer._added):  # transformers makes an empty one when the files are missing

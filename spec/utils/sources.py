@@ -5,10 +5,9 @@ from pathlib import Path
 from draftwood.spec.config import BUILT_IN_DRAFTS, EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.spec.utils.files import read_json
-from draftwood.spec.utils.hub import at_revision, find
+from draftwood.spec.utils.hub import TOKENIZER_FILES, at_revision, find
 
 ADAPTER_CONFIG = "adapter_config.json"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def model_source(config: EngineConfig) -> str:
@@ -28,7 +27,7 @@ def tokenizer_of(model: str, base_model: str | None = None) -> str:
 
 
 def pin_commits(config: EngineConfig) -> None:
-    """Fill `hub.commits`, which every engine and replica is given as it starts. This fetches no weights.
+    """Fill `hub.commits`, which every engine and replica is given as it starts. It fetches only GGUF weights.
 
     A branch that moved would otherwise change the weights in mid-stream.
     """
@@ -43,17 +42,15 @@ def pin_commits(config: EngineConfig) -> None:
 
 
 def model_folder(name: str) -> Path:
-    """The folder of a model or an adapter, without its weights. A folder that holds neither is refused."""
+    """A GGUF file, or the folder of a model or an adapter without its weights. Any other folder is refused."""
     folder = find(name, weights=False)
-    if (folder / "config.json").is_file() or is_adapter(folder):
+    if folder.is_file() or (folder / "config.json").is_file() or is_adapter(folder):
         return folder
     patterns = [f"{inside}/{file}" for inside in ("[!.]*", "snapshots/*") for file in ("config.json", ADAPTER_CONFIG)]
     if last := last_folder_with(folder, patterns):
         raise UserError(f"{name} holds no model of its own; name a folder in it, such as {last}")
-    if any(folder.glob("*.gguf")):
-        raise UserError(
-            f"{name} holds GGUF files, which are not supported; name the original model, and use --quantize"
-        )
+    if file := min(folder.glob("*.gguf"), default=None):
+        raise UserError(f"{name} has no config.json; name a GGUF file in it, such as {file}")
     if (folder / "card.json").is_file():
         raise UserError(f"{name} is a draft; name its target as the model, and pass this as --draft")
     raise UserError(f"{name} is not a model in transformers' format: it has no config.json")

@@ -14,6 +14,8 @@ FORMATS = {  # dtype, quantize, relative error
     "bfloat16": (torch.bfloat16, "none", 2.5e-3),
     "float16": (torch.float16, "none", 3e-4),
     "int8": (torch.float32, "int8", 1.1e-2),
+    "int6": (torch.float32, "int6", 2.6e-2),
+    "int5": (torch.float32, "int5", 5e-2),
     "int4": (torch.float32, "int4", 9e-2),
 }
 
@@ -76,7 +78,7 @@ def test_int8_does_not_saturate_when_every_byte_is_at_its_limit(isa, scale, sign
     assert_close(got, torch.full((4, 4), 64 * scale * sign), atol=0, rtol=1e-5)
 
 
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.parametrize("quantize", ["int8", "int6", "int4"])
 def test_no_sum_overflows_when_an_input_lines_up_with_a_weight(isa, quantize):
     """Once rotated, each row crowds its length into a few places, and meets itself and its opposite."""
     signs = torch.tensor(pytest.importorskip("scipy.linalg").hadamard(64), dtype=torch.float32)
@@ -87,7 +89,9 @@ def test_no_sum_overflows_when_an_input_lines_up_with_a_weight(isa, quantize):
     layer = CpuKernels(threads=1, isa=isa).linear(rows, quantize=quantize)
     for sign in (1, -1):
         got = layer(sign * rows).diagonal()
-        assert_close(got, sign * crowded.square().sum(1), atol=0, rtol={"int8": 0.02, "int4": 0.15}[quantize])
+        assert_close(
+            got, sign * crowded.square().sum(1), atol=0, rtol={"int8": 0.02, "int6": 0.05, "int4": 0.15}[quantize]
+        )
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -97,7 +97,7 @@ class Student:
 
 def reference_to(name: str) -> str:
     """A name by which a draft or a model is found from any directory."""
-    if not (path := Path(name).expanduser()).is_dir():
+    if not (path := Path(name).expanduser()).exists():
         return name
     return f"shipped:{path.name}" if path.resolve().parent == SHIPPED.resolve() else str(path.resolve())
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from draftwood.verify_kernels.batch import MAX_DRAFTED_ROWS, Batch
-from draftwood.verify_kernels.codes import Codes, Stacked, Weight, widened
+from draftwood.verify_kernels.codes import Blocks, Codes, Table, Weight, parts_of, widened
 from draftwood.verify_kernels.cpu.arena import Arena
 from draftwood.verify_kernels.cpu.machine import choose_instruction_set, usable_cores
 from draftwood.verify_kernels.errors import UnsupportedError
@@ -68,10 +68,11 @@ class CpuLinear(CpuRowOp):
         self.memory, self.formats = kernels.arena.take(native.bytes()), kernels.formats
         native.use_memory(self.memory.data_ptr())
 
-    def replace_rows(self, rows: Sequence[int], weight: Tensor, bias: Tensor | None = None) -> None:
+    def replace_rows(self, rows: Sequence[int], weight: Table, bias: Tensor | None = None) -> None:
         for at in range(0, len(rows), PACK_ROWS):
             part = slice(at, at + PACK_ROWS)
-            numbers = weight[part].to("cpu", weight.dtype if weight.dtype in self.formats else FLOAT).contiguous()
+            numbers = widened(weight[part])
+            numbers = numbers.to("cpu", numbers.dtype if numbers.dtype in self.formats else FLOAT).contiguous()
             biases = None if bias is None else bias[part].to("cpu", FLOAT).contiguous()
             count = len(rows[part])
             if numbers.shape != (count, self.inputs):
@@ -169,6 +170,7 @@ class CpuCache:
 
 class CpuKernels:
     backend, device, draft_quantize = "cpu", torch.device("cpu"), "int8"
+    integer_schemes: Sequence[str] = ("int4", "int5", "int6", "int8")
     graphs: GraphKernels | None = None
 
     def __init__(self, dtype: torch.dtype = FLOAT, threads: int | None = None, isa: str | None = None) -> None:
@@ -211,15 +213,17 @@ class CpuKernels:
     ) -> CpuLinear:
         outputs, inputs = len(weight) // (2 if gated else 1), weight.shape[1]
         kept = ["mxfp4"] if isinstance(weight, Codes) and weight.is_mxfp4 else []
+        kept += [quantize] if quantize in self.integer_schemes else []
         stored = self.format(quantize, "none", ("int8", "int4", *kept), "weights")
         native = self.native.Linear(
             stored, outputs, inputs, gated, self.native_norm(norm), self.native.Activation(*activation)
         )
         linear = CpuLinear(self, native, outputs, inputs, norm)
         end = 0
-        for part in weight.parts if isinstance(weight, Stacked) else [weight]:
+        for part in parts_of(weight):
             start, end = end, end + len(part)
-            linear.replace_rows(range(start, end), widened(part), None if bias is None else bias[start:end])
+            rows = part.widened() if isinstance(part, Codes) else part
+            linear.replace_rows(range(start, end), rows, None if bias is None else bias[start:end])
         return linear
 
     def scheme_that_keeps(self, codes: Codes) -> str | None:
@@ -257,8 +261,11 @@ class CpuKernels:
         return self.norm(norm)(x)
 
     def gather(self, *picks: Pick, scale: Tensor | None = None) -> Tensor:
-        parts, columns = [], 0
+        parts, columns, decoded = [], 0, []
         for table, rows, norm in picks:
+            if isinstance(table, Blocks):
+                table, rows = table[slice(None) if rows is None else rows].widened(), None
+                decoded.append(table)  # the C++ has only its address
             if not table.is_contiguous():
                 raise ValueError("expected a contiguous table")
             height, width = table.shape

@@ -23,7 +23,6 @@ from draftwood.drafts.vocabulary import frequent_rows
 from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.model import Model
-from draftwood.spec.utils.files import read_json
 
 
 class Eagle3Head(Eagle3Checkpoint, TrainableDraft):
@@ -119,5 +118,5 @@ class Eagle3Head(Eagle3Checkpoint, TrainableDraft):
             head = replace(head, weights=head.weights | {"lm_head": output[kept]}, vocabulary=kept)
         if style == "speculators" or head.token_map:  # the other servers borrow the target's
             head = replace(head, weights={"embed_tokens": embedding} | head.weights)
-        about = read_json(target.base.folder / "config.json") | {"name_or_path": target.name}
+        about = target.settings | {"name_or_path": target.name}
         write_published(head, folder, style, about, dtype)

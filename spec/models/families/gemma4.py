@@ -25,7 +25,7 @@ from draftwood.spec.models.layers.mlp import MLPConfig
 from draftwood.spec.models.layers.weights import Projection, RMSNorm
 from draftwood.spec.models.model import Model, Tokens
 from draftwood.verify_kernels.batch import Batch
-from draftwood.verify_kernels.codes import widened
+from draftwood.verify_kernels.codes import times, widened
 from draftwood.verify_kernels.interface import Block, ExpertWeights, Kernels, Pick, RowOp
 
 
@@ -107,7 +107,7 @@ class BesideExpertsConfig:
         gain = read(f"{self.prefix}.pre_feedforward_layernorm_2.weight", self.experts.norm.width).float()
         scales = read(f"{self.prefix}.router.per_expert_scale", self.experts.routed).float()
         for weights, scale in zip(self.experts.weights(loader), scales, strict=True):
-            yield ExpertWeights(widened(weights.gate_up) * gain, widened(weights.down).float() * scale)
+            yield ExpertWeights(times(weights.gate_up, gain), times(weights.down, scale[None]))
 
 
 class Branches:
@@ -132,10 +132,10 @@ class PerLayerEmbedding:
     def __init__(self, config: Any, loader: WeightLoader) -> None:
         kernels, hidden, layers = loader.kernels, config.hidden_size, config.num_hidden_layers
         self.kernels, self.size = kernels, (size := config.hidden_size_per_layer_input)
-        table = loader.tensors.tensor("model.embed_tokens_per_layer.weight", config.vocab_size, layers * size)
-        self.table = table.to(kernels.device)
+        table = loader.tensors.table("model.embed_tokens_per_layer.weight", config.vocab_size, layers * size)
+        self.table = loader.on_device(table)
         weight = loader.weight(Projection.whole("model.per_layer_model_projection", layers * size, hidden))
-        self.project = kernels.linear(weight, quantize=loader.sensitive_quantize, fp32_output=True)
+        self.project = kernels.linear(weight, quantize=loader.scheme(weight, sensitive=True), fp32_output=True)
         self.norm = loader.norm(norm(config, "model.per_layer_projection_norm", size))
         self.inputs = torch.empty(0)  # [rows, layers, size], for the pass that is running
         self.layers = [self.layer(config, loader, f"model.layers.{layer}") for layer in range(layers)]

@@ -1,5 +1,6 @@
 """Turning named weights into a back end's operations."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
@@ -9,16 +10,25 @@ from torch import Tensor
 
 from draftwood.spec.models.layers.weights import Projection, RMSNorm
 from draftwood.spec.models.rope import Rope
-from draftwood.verify_kernels.codes import Codes, Stored, Weight, joined
+from draftwood.verify_kernels.codes import Blocks, Codes, Stored, Table, Weight, joined, parts_of
 from draftwood.verify_kernels.interface import SILU, Activation, Kernels, Linear, Norm, RowOp
+
+# Each scheme, and the most bits a weight that it takes from a GGUF file. It has about one more, so that rounding a
+# second time adds little to the file's own error.
+WIDEST_BLOCKS = {"int4": 3.5, "int5": 4.6, "int6": 6, "int8": math.inf}
 
 
 class Tensors(Protocol):
+    @property
+    def has_blocks(self) -> bool: ...
+
     def has(self, name: str) -> bool: ...
 
     def stored(self, name: str) -> Tensor | None: ...
 
     def tensor(self, name: str, *shape: int, expert: int | None = None) -> Tensor: ...
+
+    def table(self, name: str, *shape: int) -> Table: ...
 
     def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Stored: ...
 
@@ -79,6 +89,8 @@ class WeightLoader:
         The weights `beside` it get the same scheme, so that must keep them too.
         """
         scheme = self.sensitive_quantize if sensitive else self.quantize
+        if self.tensors.has_blocks and not isinstance(weight, Codes):
+            return self.scheme_for_blocks(scheme, [part for own in (weight, *beside[:1]) for part in parts_of(own)])
         if not isinstance(weight, Codes):
             return scheme
         own = self.kernels.scheme_that_keeps(weight)
@@ -92,6 +104,24 @@ class WeightLoader:
             outcome = f"converted to {scheme}, one at a time"
         self.outcomes[f"{weight.kind} weights {outcome}"] += 1
         return scheme
+
+    def scheme_for_blocks(self, scheme: str, parts: Sequence[Stored]) -> str:
+        """A part that is in floats, as where an adapter has changed it, counts as 8 bits."""
+        if self.quantize == "none" and self.kernels.dtype != torch.float32:
+            sizes = [(part.shape.numel(), part.bits if isinstance(part, Blocks) else 8) for part in parts]
+            bits = sum(count * own for count, own in sizes) / sum(count for count, _ in sizes)
+            scheme = next((own for own in self.kernels.integer_schemes if bits <= WIDEST_BLOCKS[own]), "none")
+        self.outcomes[f"GGUF weights {'widened' if scheme == 'none' else f'converted to {scheme}'}"] += 1
+        return scheme
+
+    def on_device(self, table: Table) -> Table:
+        """Only the CPU kernels look up rows that are still quantised."""
+        if isinstance(table, Tensor):
+            return table.to(self.kernels.device)
+        if self.kernels.backend == "cpu":
+            return table
+        parts = (table[at : at + 4096].widened() for at in range(0, len(table), 4096))
+        return torch.cat([part.to(self.kernels.device, self.kernels.dtype) for part in parts])
 
     def weight(self, *parts: Projection) -> Weight:
         return joined(
