@@ -1,28 +1,28 @@
 """What serving a GGUF file costs, beside the model that it was made from.
 
-    python -m draftwood.evals.gguf quality MODEL TEXT_FILE FILE.gguf...    # needs llama.cpp's llama-results on PATH
-    python -m draftwood.evals.gguf speed MODEL PROMPTS FILE.gguf...
+python -m draftwood.evals.gguf quality MODEL TEXT_FILE FILE.gguf...    # needs llama.cpp's llama-results on PATH
+python -m draftwood.evals.gguf speed MODEL PROMPTS FILE.gguf...
 """
 
 import argparse
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from draftwood.build_engine import build_engine
+from draftwood.evals.policies import Policy, race
 from draftwood.evals.quality import CHUNK_ROWS, Divergence, answer_logits, compare_logits
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.datasets.prompts import read_conversations
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.model import load_model
-from draftwood.spec.sampling.params import SamplingParams
 from draftwood.spec.scheduling.page_pool import pages_for
-from draftwood.spec.scheduling.request import Request
+from draftwood.spec.text.tokenizer import Tokenizer
 from draftwood.verify_kernels.backends import load_kernels
 
 
@@ -65,22 +65,16 @@ def quality(args: argparse.Namespace) -> None:
 
 
 def speed(args: argparse.Namespace) -> None:
-    """The engines take turns at each prompt, from its first token on."""
+    """The engines take turns step by step, with one client each."""
+    settings = EngineConfig(draft=args.draft, threads=args.threads, kv_cache_gb=0.25)
     models = {args.model: "int8"} | dict.fromkeys(args.files, "none")
-    engines = {
-        name: build_engine(EngineConfig(model=name, quantize=own, draft=args.draft, threads=args.threads))
-        for name, own in models.items()
-    }
-    tokenizer, seconds = engines[args.model].model.checkpoint.tokenizer, dict.fromkeys(engines, 0.0)
-    for index, conversation in enumerate(conversations := read_conversations(args.text)[: args.count]):
-        for name in list(engines)[:: -1 if index % 2 else 1]:
-            prompt, greedy = conversation.encode(tokenizer), SamplingParams(temperature=0)
-            request = Request(id="", prompt=prompt, max_tokens=args.max_tokens + 1, ignore_eos=True, sampling=greedy)
-            times = [time.perf_counter() for _ in engines[name].run([request])]
-            seconds[name] += times[-1] - times[0]
-    for name, own in seconds.items():
-        rate = len(conversations) * args.max_tokens / own
-        print(f"{name}: {rate:.1f} tokens/s, {seconds[args.model] / own:.3f} times the original's at int8")
+    sides = {name: Policy(build_engine(replace(settings, model=name, quantize=own))) for name, own in models.items()}
+    tokenizer = Tokenizer.load(args.model)
+    for conversation in read_conversations(args.text)[: args.count]:
+        race(list(sides.values()), [conversation.encode(tokenizer)], args.max_tokens)
+    rates = {name: side.totals["tokens"] / side.totals["us"] for name, side in sides.items()}
+    for name, side in sides.items():
+        print(f"{name}: {side.describe()}, {rates[name] / rates[args.model]:.3f} times the original's rate at int8")
 
 
 def main() -> None:
@@ -92,7 +86,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rows", default="16", help="that llama.cpp computes at a time")
     parser.add_argument("--draft", default="auto")
-    parser.add_argument("--count", type=int, default=32)
+    parser.add_argument("--count", type=int, default=16)
     parser.add_argument("--max-tokens", type=int, default=96)
     args = parser.parse_args()
     with torch.inference_mode():

@@ -16,8 +16,8 @@ from draftwood.drafts.files.card import (
     SHIPPED,
     DraftCard,
     fingerprint,
+    is_made_for,
     read_card,
-    target_fingerprint,
     write_card,
 )
 from draftwood.drafts.files.folder import draft_source
@@ -188,8 +188,9 @@ def check_shapes(head: Eagle3Checkpoint, target: Checkpoint) -> None:
 def check_target(head: Eagle3Checkpoint, target: Checkpoint) -> None:
     """Raise `UserError` if the head was made for another model. One for an adapter's base model is fine."""
     check_shapes(head, target)
-    expected = head.card.get("target", {}).get("fingerprint")
-    if expected not in (None, target_fingerprint(target)):
+    # Only a sketch can tell whether a quantised GGUF file holds the card's model.
+    can_tell = head.card.get("target", {}).get("sketch" if target.has_blocks else "fingerprint")
+    if can_tell and not is_made_for(head.card, target):
         raise _mismatch(head, target, "the shapes match but the weights differ; `draftwood distill --init` refits it")
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
+from draftwood.drafts.files.sketch import is_rounded_copy
 from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.utils.files import check_version, read_json
+from draftwood.verify_kernels.codes import Table, widened
 
 FORMAT_VERSION = 2  # for a grafted head, or one with more norms; all else is written as 1
 SHIPPED = Path(__file__).parents[1] / "weights"
@@ -24,12 +25,12 @@ DRAFT_FILES = (
 DraftCard = dict[str, Any]
 
 
-def fingerprint(embedding: Tensor) -> str:
+def fingerprint(embedding: Table) -> str:
     """Tell models of one shape apart.
 
     Only signs are hashed, so a copy in another precision keeps its fingerprint. Training flips a few of them.
     """
-    rows = embedding[:: max(1, len(embedding) // 1024)]
+    rows = widened(embedding[:: max(1, len(embedding) // 1024)])
     return hashlib.sha256(np.packbits(rows.float().signbit().cpu().numpy()).tobytes()).hexdigest()[:16]
 
 
@@ -56,7 +57,12 @@ def write_card(folder: Path, card: DraftCard, version: int = 1) -> None:
 
 
 def target_fingerprint(target: Checkpoint) -> str:
-    return fingerprint(target.base.embedding())
+    return fingerprint(target.base.token_table())
+
+
+def is_made_for(card: DraftCard, target: Checkpoint) -> bool:
+    made_for = card["target"]
+    return made_for.get("fingerprint") == target_fingerprint(target) or is_rounded_copy(made_for.get("sketch"), target)
 
 
 def shipped_cards() -> dict[Path, DraftCard]:
@@ -65,8 +71,8 @@ def shipped_cards() -> dict[Path, DraftCard]:
 
 def shipped_draft(target: Checkpoint) -> Path | None:
     """The draft made for these weights, whatever name or folder they go by."""
-    wanted = target_fingerprint(target), target.architecture.vocab_size  # an adapter may have added tokens
+    size = target.architecture.vocab_size  # an adapter may have added tokens
     for folder, card in shipped_cards().items():
-        if (card["target"]["fingerprint"], card["head"]["vocab_size"]) == wanted:
+        if card["head"]["vocab_size"] == size and is_made_for(card, target):
             return folder
     return None

@@ -5,7 +5,7 @@ the rounding allows.
 """
 
 import hashlib
-from typing import Any
+import re
 
 import torch
 
@@ -13,26 +13,27 @@ from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.verify_kernels.codes import Blocks, widened
 
 SAMPLED_WEIGHTS = 128
-ERROR_STEPS = 4  # GGUF's types are off by 1.6 to 2.5 parts in 2 ** bits
+SKETCH = re.compile(rf"\w+( -?\d+(\.\d+)?(e[-+]\d+)?){{{1 + SAMPLED_WEIGHTS}}}")
+ERROR_STEPS = 5  # GGUF's types are off by about 2 or 3 parts in 2 ** bits
 
 
-def sketch(target: Checkpoint) -> dict[str, Any]:
+def sketch(target: Checkpoint) -> str:
+    """A digest of the norms, the embedding's bits a weight (0 for floats), and some of its weights."""
     base, shape = target.base, target.base.architecture
     norms = [base.last_norm(), *(base.tensor(name).float() for mixer, _ in shape.blocks if (name := mixer.norm.weight))]
     digest = hashlib.sha256(torch.cat(norms).bfloat16().view(torch.uint8).numpy().tobytes()).hexdigest()[:16]
     table, places = base.token_table(), torch.arange(SAMPLED_WEIGHTS)
     weights = widened(table[places * len(table) // SAMPLED_WEIGHTS])[places, places * 37 % shape.hidden_size]
-    return {
-        "norms": digest,
-        "embedding": " ".join(f"{weight:.4g}" for weight in weights.tolist()),
-        "quantized_bits": table.bits if isinstance(table, Blocks) else None,
-    }
+    numbers = [table.bits if isinstance(table, Blocks) else 0, *weights.tolist()]
+    return " ".join([digest, *(f"{number:.4g}" for number in numbers)])
 
 
-def may_be_rounded(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Whether two sketches are of one model, of which one at least is a quantised copy."""
-    bits = [own["quantized_bits"] for own in (one, other)]
-    if not any(bits) or one["norms"] != other["norms"]:
+def is_rounded_copy(known: object, target: Checkpoint) -> bool:
+    """Whether the target is the model of the sketch `known`, where one of the two at least is quantised."""
+    if not (isinstance(known, str) and SKETCH.fullmatch(known) and target.architecture.blocks):
         return False
-    first, second = (torch.tensor(list(map(float, own["embedding"].split()))) for own in (one, other))
-    return bool((first - second).norm() <= ERROR_STEPS * sum(2.0**-own for own in bits if own) * first.norm())
+    (norms, *theirs), (own_norms, *ours) = known.split(), sketch(target).split()
+    numbers = torch.tensor([list(map(float, theirs)), list(map(float, ours))])
+    bits, weights = numbers[:, 0], numbers[:, 1:]
+    allowed = ERROR_STEPS * (-bits[bits > 0]).exp2().sum() * weights[0].norm()
+    return norms == own_norms and bool((weights[0] - weights[1]).norm() < allowed)

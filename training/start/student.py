@@ -10,6 +10,7 @@ from torch import Tensor
 
 from draftwood import __version__
 from draftwood.drafts.files.card import SHIPPED, DraftCard, target_fingerprint
+from draftwood.drafts.files.sketch import sketch
 from draftwood.drafts.loader import default_trainable
 from draftwood.drafts.trainable import Design, TrainableDraft, TrainingBatch
 from draftwood.spec.models.checkpoint import Checkpoint
@@ -81,6 +82,7 @@ class Student:
     def save(self, folder: Path, made_by: str, facts: DraftCard, as_adapter: bool = False) -> DraftCard:
         """Ends the training. `facts` go on the card, which is returned."""
         target = {"name": reference_to(self.target.name), "fingerprint": target_fingerprint(self.target)}
+        target |= {"sketch": sketch(self.target)}
         card = {"target": target, "made_by": f"draftwood {made_by} {__version__}", "recipe": vars(self.recipe)}
         card, (model, order, _) = card | facts, self.guesser
         if as_adapter:

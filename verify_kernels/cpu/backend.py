@@ -263,14 +263,16 @@ class CpuKernels:
     def gather(self, *picks: Pick, scale: Tensor | None = None) -> Tensor:
         parts, columns, decoded = [], 0, []
         for table, rows, norm in picks:
-            if isinstance(table, Blocks):
+            if isinstance(table, Blocks) and table.kind != "Q8_0":  # which the C++ reads as it is
                 table, rows = table[slice(None) if rows is None else rows].widened(), None
                 decoded.append(table)  # the C++ has only its address
-            if not table.is_contiguous():
+            is_packed = isinstance(table, Blocks)
+            numbers = torch.from_numpy(table.data) if is_packed else table
+            if not numbers.is_contiguous():
                 raise ValueError("expected a contiguous table")
-            height, width = table.shape
+            (height, width), stored = table.shape, self.native.Format.int8 if is_packed else self.formats[table.dtype]
             chosen = rows if isinstance(rows, list) else range(height) if rows is None else rows.tolist()
-            parts.append((table.data_ptr(), self.formats[table.dtype], height, width, chosen, self.native_norm(norm)))
+            parts.append((numbers.data_ptr(), stored, height, width, chosen, self.native_norm(norm)))
             columns += width
         out = torch.empty(len(chosen), columns, dtype=FLOAT)
         self.native.gather(parts, 0 if scale is None else address(scale, columns), out.data_ptr(), len(chosen), columns)

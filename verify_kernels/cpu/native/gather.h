@@ -19,7 +19,20 @@ void widen_row(const T* from, float* to, int width) {
     store_some(to + i, widen(reinterpret_cast<const T*>(rest)), width - i);
 }
 
-// A table's address, format, height and width, then its rows and their norm.
+// GGUF's Q8_0.
+struct ScaledBytes {
+    Float16 scale;
+    int8_t values[32];
+};
+
+inline void widen_row(const ScaledBytes* from, float* to, int width) {
+    for (float scale; width > 0; width -= 32, from++) {
+        widen_row(&from->scale, &scale, 1);
+        for (int8_t value : from->values) *to++ = value * scale;
+    }
+}
+
+// A table's address, format, height and width, then its rows and their norm. A table of int8 is in Q8_0.
 using Pick = std::tuple<uintptr_t, Format, int64_t, int, std::vector<int64_t>, Norm>;
 
 inline void gather(const std::vector<Pick>& picks, const float* scale, float* out, int count, int columns) {
@@ -31,7 +44,8 @@ inline void gather(const std::vector<Pick>& picks, const float* scale, float* ou
             auto read = [&, table = table, width = width]<class T>(T*) {
                 widen_row(reinterpret_cast<const T*>(table) + row * width, to, width);
             };
-            with_type(format, read);
+            if (format == Format::int8) widen_row(reinterpret_cast<const ScaledBytes*>(table) + row * width / 32, to, width);
+            else with_type(format, read);
             if (norm.weight) norm.apply(to, to, width);
             to += width;
         }
