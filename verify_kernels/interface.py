@@ -158,7 +158,7 @@ class Ranking(NamedTuple):
 class Pick(NamedTuple):
     """Some rows of a table."""
 
-    table: Any  # [rows, width]: a tensor of any floating type, or `Blocks` for the CPU kernels
+    table: Any  # [rows, width]: a tensor of any floating type, or `Blocks` where `gathers_blocks`
     rows: Tensor | list[int] | None = None  # None takes them all
     norm: Norm | None = None
 
@@ -277,6 +277,7 @@ class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype  # of weights that are not quantised
     quickest_kv_dtype: str  # of those that are as precise as `dtype`, for a quantised model
+    gathers_blocks: bool  # whether a table may stay `Blocks`, for `gather` and `replace_rows`
     integer_schemes: Sequence[str]  # the values of `quantize` that give integer weights, narrowest first
     draft_quantize: str  # the quickest for a draft, whose rounding never reaches the output
     graphs: GraphKernels | None

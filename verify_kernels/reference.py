@@ -247,6 +247,7 @@ class ReferenceCache:
 class ReferenceKernels:
     name = backend = "reference"
     quickest_kv_dtype, draft_quantize = "auto", "none"
+    gathers_blocks = False
     integer_schemes: Sequence[str] = ()
     graphs: GraphKernels | None = None
     dtype = torch.float32

@@ -76,7 +76,7 @@ class Model:
     def output_rows(self) -> Table:
         """For a draft that borrows some."""
         table = self.checkpoint.token_table(output=True)
-        return table if self.kernels.backend == "cpu" else widened(table)
+        return table if self.kernels.gathers_blocks else widened(table)
 
     def page_bytes(self, kv_dtype: str) -> int:
         shapes = self.architecture.kv_layers.items()

@@ -170,6 +170,7 @@ class CpuCache:
 
 class CpuKernels:
     backend, device, draft_quantize = "cpu", torch.device("cpu"), "int8"
+    gathers_blocks = True
     integer_schemes: Sequence[str] = ("int4", "int5", "int6", "int8")
     graphs: GraphKernels | None = None
 

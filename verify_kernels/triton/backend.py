@@ -45,6 +45,7 @@ from draftwood.verify_kernels.triton.tree import lay_out, walk
 class TritonKernels:
     name = backend = "triton"
     quickest_kv_dtype, draft_quantize = "auto", "none"
+    gathers_blocks = False
     integer_schemes: Sequence[str] = ("int4", "int8")
 
     def __init__(self, device: torch.device | str, dtype: torch.dtype, gpu: DeviceProperties | None = None) -> None:

@@ -115,10 +115,9 @@ class WeightLoader:
         return scheme
 
     def on_device(self, table: Table) -> Table:
-        """Only the CPU kernels look up rows that are still quantised."""
         if isinstance(table, Tensor):
             return table.to(self.kernels.device)
-        if self.kernels.backend == "cpu":
+        if self.kernels.gathers_blocks:
             return table
         parts = (table[at : at + 4096].widened() for at in range(0, len(table), 4096))
         return torch.cat([part.to(self.kernels.device, self.kernels.dtype) for part in parts])
