@@ -10,9 +10,11 @@ from draftwood.spec.speculation.tree import Node
 def count_tokens(stats: StepStats, paths: list[list[Node]], chunks: list[Chunk]) -> None:
     trees = [path[0].tree for path in paths]
     stats.prompt_rows = sum(chunk.size for chunk in chunks)
-    stats.decoding, stats.trees = len(trees), sum(len(tree.nodes) > 1 for tree in trees)
+    stats.decoding, stats.trees = len(trees), sum(tree.size > 1 for tree in trees)
     stats.tokens = sum(map(len, paths))
     stats.drafted = [(node.source, node.depth) for tree in trees for node in tree.nodes[1:]]
+    for tree in trees:
+        stats.drafted += tree.rejected
     stats.accepted = [(node.source, node.depth) for path in paths for node in path[1:]]
 
 
@@ -26,9 +28,9 @@ def time_forward(costs: StepCosts, ran: RunnerOutput, paths: list[list[Node]], c
     trees, prompt_rows = [path[0].tree for path in paths], sum(chunk.size for chunk in chunks)
     keys, prompt_keys = sum(tree.position for tree in trees), sum(s.computed for s, _ in chunks)
     prompt_row_keys = sum(count * (s.computed + count // 2) for s, count in chunks)
-    row_keys = sum(tree.position * len(tree.nodes) for tree in trees) + prompt_row_keys
+    row_keys = sum(tree.position * tree.size for tree in trees) + prompt_row_keys
     costs.observe(ran.rows, keys + prompt_keys, row_keys, ran.pass_s)
-    if all(len(tree.nodes) == 1 for tree in trees):
+    if all(tree.size == 1 for tree in trees):
         return 0.0
     plain_s = costs.seconds(len(trees) + prompt_rows, keys + prompt_keys, keys + prompt_row_keys)
     plain_s += costs.seconds(len(trees), keys, keys) * (sum(map(len, paths)) / len(trees) - 1)

@@ -48,6 +48,7 @@ class GraphKernels(NamedTuple):
 
     lay_out: Callable[[Nodes, Tensor, Tensor, Tensor, Batch], None]
     draw_rows: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    top_logprobs: Callable[[Tensor, int], tuple[Tensor, Tensor]]
     open_level: Callable[[Beam, int, Tensor, Batch, int], None]
     close_level: Callable[[Beam, int, Tensor, Tensor, Batch], None]
     walk: Callable[[Tensor, Tensor, Tensor, Batch, Walked], None]

@@ -117,7 +117,7 @@ class Controller:
         if paths:
             self.tokens += min(0.05 * len(paths), 0.3) * (sum(map(len, paths)) / len(paths) - self.tokens)
         if paths and (rows := paths[0][0].tree.trial_rows):  # a trial goes on until the drafters give it some nodes
-            self.trials.was_run = rows == 1 or any(len(path[0].tree.nodes) > 1 for path in paths)
+            self.trials.was_run = rows == 1 or any(path[0].tree.size > 1 for path in paths)
 
     def most_nodes(self, tree: Tree) -> int:
         return min(tree.room, self.fixed_rows or tree.room) - 1

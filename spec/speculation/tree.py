@@ -72,10 +72,16 @@ class Tree:
         self.root = Node(self, None, sequence.tokens[-1])
         self.nodes: list[Node] = []  # those to verify, each after its parent
         self.branches: list[int] = []
+        self.rejected: list[tuple[str, int]] = []  # the source and depth of rows that a runner made no node for
         self.predictor: str | None = None  # the drafter that copies from the request's prediction, if one has
         self.confidential = False  # whether some guess was copied from another request
         self.trial_rows = 0  # its size, if the controller set that only to time it
         self.verify(self.root)
+
+    @property
+    def size(self) -> int:
+        """Its rows in the target's pass."""
+        return len(self.nodes) + len(self.rejected)
 
     def goes_on_after(self, node: Node) -> bool:
         return node.depth < self.max_depth and node.token not in self.sequence.end_tokens

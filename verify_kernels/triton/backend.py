@@ -39,6 +39,7 @@ from draftwood.verify_kernels.triton.quantized import SCHEMES, Packed, pack, rep
 from draftwood.verify_kernels.triton.replay import capture
 from draftwood.verify_kernels.triton.rowwise import TritonNorm, rms_norm
 from draftwood.verify_kernels.triton.sampling import best_tokens, draw_rows
+from draftwood.verify_kernels.triton.topk import top_logprobs
 from draftwood.verify_kernels.triton.tree import lay_out, walk
 
 
@@ -55,7 +56,8 @@ class TritonKernels:
                 self.device = torch.device("cuda", torch.cuda.current_device())
             torch.cuda.set_device(self.device)  # Triton launches on the current device, wherever the tensors are
         self.gpu = gpu or DeviceProperties.of(self.device, dtype)
-        on_gpu = (partial(kernel, self.gpu) for kernel in (lay_out, draw_rows, open_level, close_level, walk))
+        kernels = lay_out, draw_rows, top_logprobs, open_level, close_level, walk
+        on_gpu = (partial(kernel, self.gpu) for kernel in kernels)
         self.graphs: GraphKernels | None = GraphKernels._make([*on_gpu, TritonCache.move_paths, capture])
         self.autotuner = Autotuner() if self.device.type == "cuda" else None
 

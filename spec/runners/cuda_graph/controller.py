@@ -24,6 +24,10 @@ PROBE_SHARE = 0.005
 FEEDBACK_SEQUENCES = 8  # sequences that calibration learns from in a step
 
 
+def gain_rate(sequences: int) -> float:
+    return min(0.03 * sequences, 0.3)
+
+
 class BucketController(Controller):
     """`draft` still runs the host's drafters, and its trees are their candidates."""
 
@@ -37,6 +41,7 @@ class BucketController(Controller):
         # Recent averages for one sequence, over such steps.
         self.host_s = 0.0  # between that wait and this step's launch
         self.host_gain = 1.0  # tokens that only the host's drafters had guessed
+        self.last_host_s = 0.0  # as `host_s`, but of the whole batch and the last two or three steps
         self.calibration_tables: dict[int, NDArray[np.float64]] = {}
 
     @property
@@ -65,11 +70,14 @@ class BucketController(Controller):
         return price * exposed_s > sequences * self.host_gain and not is_due
 
     def observe_host(self, seconds: float, sequences: int) -> None:
+        """A long copied run takes long to draft, but gains far more. So `host_s` rises no faster than `host_gain`."""
         known_s, self.waited_at = self.host_s or seconds / sequences, self.steps
-        self.host_s = known_s + 0.3 * (min(seconds / sequences, 2 * known_s) - known_s)
+        change_s = min(seconds / sequences, 2 * known_s) - known_s
+        self.host_s = known_s + (gain_rate(sequences) if change_s > 0 else 0.3) * change_s
+        self.last_host_s += 0.5 * (seconds - self.last_host_s)
 
     def observe_host_gains(self, tokens: list[int]) -> None:
-        self.host_gain += min(0.03 * len(tokens), 0.3) * (sum(tokens) / len(tokens) - self.host_gain)
+        self.host_gain += gain_rate(len(tokens)) * (sum(tokens) / len(tokens) - self.host_gain)
 
     def choose_rows(self, trees: list[Tree], depths: list[int], base_rows: int, price: float) -> int:
         """How many drafted nodes to verify, given how deep the device has drafted for each tree."""
@@ -82,18 +90,22 @@ class BucketController(Controller):
         return self.best_bucket(path_prob, trees, base_rows, price)[1] - base_rows
 
     def choose_depth(self, trees: list[Tree], batch_size: int, most: int, price: float) -> int:
-        """How many passes to draft for the next step. It moves by one at a time."""
+        """How many passes to draft for the next step. The number that pays for itself moves by one at a time.
+
+        Before a step that waits for the host's drafters, more passes are free, since the device would stand idle.
+        """
         if self.tree_rows:
             return min(most, self.tree_rows - 1)
+        pass_s = self.depth_s.get(batch_size, 0.0)
 
         def profit(depth: int) -> float:
             path_prob = np.tile(self.profile[:depth].ravel(), len(trees))
-            return self.best_bucket(path_prob, trees, len(trees), price)[0] - price * depth * self.depth_s.get(
-                batch_size, 0.0
-            )
+            return self.best_bucket(path_prob, trees, len(trees), price)[0] - price * depth * pass_s
 
         self.depth = max({min(max(self.depth + change, 0), most) for change in (-1, 0, 1)}, key=profit)
-        return self.depth or int(self.steps % PROBE_STEPS == 0 or bool(self.fixed_rows))
+        waits = self.depth and pass_s and not self.plans_ahead(len(trees), price)
+        free = min(round(self.last_host_s / pass_s), most) if waits else 0
+        return max(self.depth, free) or int(self.steps % PROBE_STEPS == 0 or bool(self.fixed_rows))
 
     def best_bucket(
         self, path_prob: NDArray[np.float64], trees: list[Tree], base: int, price: float
@@ -132,7 +144,7 @@ class BucketController(Controller):
         self.count(paths)
         if paths:
             rate = min(0.05 * len(paths), 0.3)
-            self.verified_rows += rate * (sum(len(p[0].tree.nodes) for p in paths) / len(paths) - self.verified_rows)
+            self.verified_rows += rate * (sum(p[0].tree.size for p in paths) / len(paths) - self.verified_rows)
 
     def learn_from_host(self, tree: Tree, drawn: list[int]) -> None:
         node: Node | None = tree.root

@@ -4,11 +4,14 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
+from operator import not_
 from types import SimpleNamespace
+from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
-from draftwood.spec.outputs import Logprobs, Output
+from draftwood.spec.outputs import TARGET, Logprobs, Output
 from draftwood.spec.runners.base import emit
 from draftwood.spec.runners.cuda_graph.graphs import Event
 from draftwood.spec.runners.cuda_graph.input_buffers import Shape
@@ -53,6 +56,13 @@ class Drafts:
         return self.ended.seconds_since(self.began)
 
 
+class PickedRows(NamedTuple):
+    """By row. What they hold for roots and prompts means nothing."""
+
+    labels: list[tuple[str, int]]  # the source and the depth
+    contents: list[tuple[int, int, float, bool, float]]  # token, branch, path probability, by the device, how surely
+
+
 @dataclass
 class InFlightStep:
     chunks: list[Chunk]
@@ -84,7 +94,28 @@ class InFlightStep:
         return [sequence.sampler for sequence in self.sequences]
 
     def rows(self, batch_index: int) -> range:
-        return range(*self.fetched.row_starts[batch_index : batch_index + 2].tolist())
+        return range(*self.row_starts[batch_index : batch_index + 2])
+
+    @cached_property
+    def row_starts(self) -> list[int]:
+        return self.fetched.row_starts[: len(self.sequences) + 1].tolist()
+
+    @cached_property
+    def picked_rows(self) -> PickedRows:
+        """Read for the whole batch at once."""
+        fetched, first, rows = self.fetched, self.row_starts[len(self.chunks)], slice(self.row_starts[-1])
+        owners = fetched.owners[rows]
+        at = owners, np.clip(np.arange(len(owners)) - fetched.row_starts[owners], 0, MAX_TREE_ROWS - 1)
+        guesses, confidences = fetched.picked[at] - MAX_TREE_ROWS, np.zeros(len(owners))
+        sources = np.full(len(owners), self.drafts.name if self.drafts else TARGET, object)
+        if self.drafts:
+            table = self.drafts.guesses.confidence
+            confidences = table.reshape(len(table), -1)[fetched.last_index[owners], guesses.clip(min=0)]
+        for row in (first + np.flatnonzero((guesses[first:] < 0) & (at[1][first:] > 0))).tolist():
+            sources[row] = self.proposed[owners[row] - len(self.chunks)].nodes[guesses[row] + MAX_TREE_ROWS].source
+        labels = zip(sources.tolist(), (fetched.positions[rows] - fetched.roots[owners]).tolist(), strict=True)
+        columns = fetched.tokens[rows], fetched.branches[rows], fetched.node_path_probs[at], guesses >= 0, confidences
+        return PickedRows(list(labels), list(zip(*(column.tolist() for column in columns), strict=True)))
 
     def logits_index(self, row: int) -> int:
         return bisect_left(self.draw_rows, row)
@@ -102,41 +133,35 @@ class InFlightStep:
         tree.dispose()
         return paths
 
-    def verified(self, batch_index: int) -> Tree:
-        """The tree that the device picked for this sequence."""
-        proposed, rows, fetched = self.proposed[batch_index - len(self.chunks)], self.rows(batch_index), self.fetched
+    def verified(self, batch_index: int, wanted: list[bool] | None = None) -> Tree:
+        """The tree that the device picked for this sequence. Only the `wanted` rows become nodes, if that is given."""
+        proposed, rows = self.proposed[batch_index - len(self.chunks)], self.rows(batch_index)
         tree = Tree(proposed.sequence)
         tree.predictor, tree.confidential = proposed.predictor, proposed.confidential
         tree.trial_rows = proposed.trial_rows
         if len(rows) == 1:
             return tree
-        twins: list[Node | None] = [proposed.root]  # the host's node with the same path
-        columns = (
-            fetched.tokens[rows],
-            fetched.branches[rows],
-            fetched.picked[batch_index],
-            fetched.node_path_probs[batch_index],
-        )
-        drafts = self.drafts
-        confidences = drafts.guesses.confidence[fetched.last_index[batch_index]].ravel().tolist() if drafts else []
-        for token, branch, picked, path_prob in zip(
-            *(column[1 : len(rows)].tolist() for column in columns), strict=True
-        ):
-            above = (branch & (1 << len(twins)) - 1).bit_length() - 1
-            node, uncle = Node(tree, tree.nodes[above], token), twins[above]
-            twins.append(twin := uncle.children.get(token) if uncle else None)
-            node.path_prob, node.proposals = path_prob, dict(twin.proposals) if twin else {}
-            if drafts and picked >= MAX_TREE_ROWS:
-                node.proposals[drafts.name] = confidences[picked - MAX_TREE_ROWS]
-            tree.verify(node)
+        labels, contents = self.picked_rows
+        built: dict[int, tuple[Node, Node | None]] = {0: (tree.root, proposed.root)}  # with the host's of the same path
+        for row in compress(range(1, len(rows)), wanted[1:]) if wanted else range(1, len(rows)):
+            token, branch, path_prob, by_device, confidence = contents[rows.start + row]
+            parent, uncle = built[(branch & (1 << row) - 1).bit_length() - 1]
+            node, twin = built[row] = Node(tree, parent, token), uncle.children.get(token) if uncle else None
+            node.row, node.path_prob, node.proposals = row, path_prob, dict(twin.proposals) if twin else {}
+            if self.drafts and by_device:
+                node.proposals[self.drafts.name] = confidence
+            tree.nodes.append(node)
+        tree.rejected = list(compress(labels[rows.start : rows.stop], map(not_, wanted or ())))
         return tree
 
     def follow_path(self, batch_index: int, output: Output) -> list[Node]:
         """Give the sequence the tokens along the device's walk, up to one that ends it. Returns the nodes drawn at."""
-        tree, start = self.verified(batch_index), self.rows(batch_index).start
-        path = list(compress(tree.nodes, self.fetched.kept[start : start + len(tree.nodes)].tolist()))
+        rows, proposed = self.rows(batch_index), self.proposed[batch_index - len(self.chunks)]
+        kept = self.fetched.kept[rows.start : rows.stop].tolist()
+        tree = self.verified(batch_index, None if proposed.predictor or proposed.sequence.request.trace else kept)
+        path = [node for node in tree.nodes if kept[node.row]]
         for at, child in enumerate([*path[1:], None]):
-            self.take(tree.sequence, start + path[at].row, child, output)
+            self.take(tree.sequence, rows.start + path[at].row, child, output)
             if output.finish:
                 return path[: at + 1]
         return path

@@ -64,7 +64,7 @@ class DeviceTreeBuilder(Observer):
         batch = Batch(trunks, branches, positions, slots, starts, pages, count, self.inputs.most_keys)
         self.kernels.open_level(self.beam, depth, tokens, batch, model.root_keys)
         features, logits = model.guess(self.features[depth % 2][: len(tokens)], tokens, batch, depth)
-        logprobs, columns = logits.log_softmax(1).topk(GUESSES)
+        logprobs, columns = self.kernels.top_logprobs(logits, GUESSES)
         self.kernels.close_level(self.beam, depth, logprobs, columns, batch)
         parents = self.beam.parent_rows[: batch_size * self.width]
         torch.index_select(features, 0, parents, out=self.features[1 - depth % 2][: len(parents)])

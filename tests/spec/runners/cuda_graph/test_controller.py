@@ -79,6 +79,18 @@ def test_the_hosts_drafters_run_only_while_their_tokens_pay_for_the_wait():
     assert 5 < steps_that_wait(host_s=0.010, gain=0.1) < 25
 
 
+def test_the_draft_goes_deeper_while_the_device_would_wait_for_the_host():
+    def depth(host_s, drafters):
+        controller = BucketController(DrafterSet(drafters), new_controller().costs, None, 4)
+        for _ in range(9):
+            controller.observe_host(host_s, 1)
+            controller.observe_host_gains([5])
+        return settle(controller, 1, 0.5)[-1][0]
+
+    assert depth(0.0003, [NgramDrafter()]) == depth(0.003, []) < 7
+    assert depth(0.003, [NgramDrafter()]) == 10
+
+
 def test_buckets_that_turn_out_dear_are_given_up():
     controller = new_controller()
     before = settle(controller, 8, 0.75)[-1][1]

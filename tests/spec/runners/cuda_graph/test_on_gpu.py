@@ -6,6 +6,7 @@ import torch
 from draftwood.spec.runners.cuda_graph.graphs import Graphs
 from draftwood.spec.sampling.params import SamplingParams
 from draftwood.spec.scheduling.request import Request
+from draftwood.verify_kernels.triton.replay import capture
 from tests.engines import drive, make_engine
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -23,7 +24,7 @@ REQUESTS = [
 
 @torch.inference_mode()
 def test_a_replay_reads_the_buffers_again_and_runs_no_python():
-    graphs, total, calls = Graphs(torch.device("cuda")), torch.zeros(1, device="cuda"), []
+    graphs, total, calls = Graphs(torch.device("cuda"), capture), torch.zeros(1, device="cuda"), []
 
     def add(amount):
         calls.append(total.add_(amount))
@@ -55,7 +56,7 @@ def test_graphs_give_the_eager_paths_text(padded, folder, quantize, kv_dtype):
     assert any(step.accepted for step in stats)
 
 
-def test_a_full_batch_runs_with_steps_too_large_for_a_graph(folder):
+def test_a_full_batch_runs_with_steps_of_thousands_of_rows(folder):
     engine = make_engine(folder, device="cuda", draft="lookup", kv_cache_gb=None, max_num_seqs=64)
     requests = [Request(id=str(i), prompt=[i + 3] * 100, max_tokens=20, ignore_eos=True) for i in range(64)]
     assert all(len(output.tokens) == 20 for output in drive(engine, requests)[0].values())
