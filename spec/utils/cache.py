@@ -5,20 +5,25 @@ checksum of its name and its bytes, and is copied into the reader's own memory. 
 deleted at any moment costs only the time to make it again, and processes share the folder without a lock.
 """
 
+import hashlib
 import logging
 import math
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from xxhash import xxh3_128
-
 from draftwood.spec.errors import UserError
+
+try:
+    from xxhash import xxh3_128 as new_digest
+except ImportError:  # a checkout on a GPU machine runs with torch and transformers alone, and packs no weights
+    new_digest = partial(hashlib.blake2b, digest_size=16)  # type: ignore[assignment,misc]
 
 log = logging.getLogger("draftwood.progress")
 
@@ -51,7 +56,7 @@ def limit_bytes() -> int:
 
 def entry_name(kind: str, *sources: Buffer) -> str:
     """`kind` is one lower-case word. `sources` hold everything that decides the entry's bytes."""
-    digest = xxh3_128(seed=FORMAT_VERSION)
+    digest = new_digest(bytes([FORMAT_VERSION]))
     for source in sources:
         digest.update(memoryview(source).nbytes.to_bytes(8))
         digest.update(source)
@@ -67,6 +72,18 @@ class DiskCache:
         self._used: set[str] = set()
         self._room_bytes, self._writable = 0, True
 
+    def fill(
+        self, kind: str, sources: Callable[[], Iterable[Buffer]], parts: Sequence[Buffer], make: Callable[[], object]
+    ) -> None:
+        """Give `parts` the bytes that `make` once wrote to them from the same `sources`, or else call it."""
+        if self.root is None:
+            make()
+        elif not self.read_into(name := entry_name(kind, *sources()), parts):
+            make()
+            # A mapped file may be saved over meanwhile, and then the parts are not what their name says.
+            if self._writable and name == entry_name(kind, *sources()):
+                self.write(name, parts)
+
     def read(self, name: str) -> bytearray | None:
         """An entry of any size."""
         with suppress(OSError):
@@ -80,7 +97,7 @@ class DiskCache:
         if self.root is None:
             return False
         self._used.add(name)
-        views, checksum = [memoryview(part).cast("B") for part in parts], xxh3_128(name.encode())
+        views, checksum = [memoryview(part).cast("B") for part in parts], new_digest(name.encode())
         pieces = [view[at : at + READ_BYTES] for view in views for at in range(0, len(view), READ_BYTES)]
         try:
             file = (self.root / name).open("rb")
@@ -106,17 +123,17 @@ class DiskCache:
         try:
             self.root.mkdir(0o700, parents=True, exist_ok=True)
             self._reserve(self.root, sum(memoryview(part).nbytes for part in parts) + CHECKSUM_BYTES)
-            handle, partial = tempfile.mkstemp(".partial", f"{name}.", self.root)  # only its owner can read it
+            handle, unfinished = tempfile.mkstemp(".partial", f"{name}.", self.root)  # only its owner can read it
             try:
                 with open(handle, "wb") as file:
-                    checksum = xxh3_128(name.encode())
+                    checksum = new_digest(name.encode())
                     for part in parts:
                         checksum.update(part)
                         file.write(part)
                     file.write(checksum.digest())
-                os.replace(partial, self.root / name)
+                os.replace(unfinished, self.root / name)
             finally:
-                Path(partial).unlink(missing_ok=True)
+                Path(unfinished).unlink(missing_ok=True)
         except OSError as error:
             self._writable = False
             log.info("nothing more is cached in %s: %s", self.root, error.strerror or error)
