@@ -18,9 +18,9 @@ class Linear {
     int blocks = ceil_div(inputs, BLOCK), panel_outputs = gated ? PANEL / 2 : PANEL;
     int panels = ceil_div(outputs, panel_outputs);
     int64_t stream_pieces = int64_t(panels) * blocks | 1;  // odd, so that the streams fall in different cache sets
-    std::vector<float> scales = std::vector<float>(panels * PANEL), biases = scales;
 
   public:
+    std::vector<float> scales = std::vector<float>(panels * PANEL), biases = scales;
     void* memory = nullptr;  // `bytes()` of zeros, which the caller owns
 
     Linear(Format format, int outputs, int inputs, bool gated, Norm norm, Activation activation = {})

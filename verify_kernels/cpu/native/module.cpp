@@ -19,6 +19,10 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 float* floats(Address at) { return reinterpret_cast<float*>(at); }
 
+nb::object view_of(std::vector<float>& values) {
+    return nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(values.data()), values.size() * sizeof(float), PyBUF_WRITE));
+}
+
 template <class Op>
 auto row_op(nb::module_& m, const char* name) {
     return nb::class_<Op>(m, name).def("run", [](const Op& self, Address x, int rows, Address out, bool add) {
@@ -74,6 +78,8 @@ MODULE(ISA, m) {
     row_op<Linear>(m, "Linear")
         .def(nb::init<Format, int, int, bool, Norm, Activation>())
         .def("bytes", &Linear::bytes)
+        .def("scales", [](Linear& self) { return view_of(self.scales); })
+        .def("biases", [](Linear& self) { return view_of(self.biases); })
         .def("use_memory", [](Linear& self, Address memory) { self.memory = reinterpret_cast<void*>(memory); })
         .def("set_rows", [](Linear& self, const std::vector<int64_t>& rows, Format source, Address weights, Address bias) {
             self.set_rows(rows.data(), rows.size(), source, floats(weights), floats(bias));
