@@ -41,7 +41,7 @@ class Service:
         self.started = int(time.time())
         self.health = Health(backend, self._count_admitted)
         self.metrics = Metrics(config.served_model_name[0], self._count_admitted)
-        self.monitor = Monitor(model=config.served_model_name[0], wandb_project=config.wandb)
+        self.monitor = Monitor(model=config.served_model_name[0], wandb_project=config.wandb, advisor=config.advisor)
         self.drafts = DraftControl(backend, self.metrics, self.monitor, learning)
         self.bodies = BodyBudget()
         self._processor: InputProcessor | None = None

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from draftwood.server.telemetry.advice import Advisor
 from draftwood.spec.errors import UserError
 
 KEY_VARIABLE = "DRAFTWOOD_API_KEY"
@@ -37,6 +38,7 @@ class ServerConfig:
     allowed_methods: list[str] = field(default_factory=lambda: ["*"])
     allowed_headers: list[str] = field(default_factory=lambda: ["*"])
     sampling_defaults: dict[str, float] = field(default_factory=dict)  # these win over the checkpoint's
+    advisor: Advisor = field(default_factory=Advisor)
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:

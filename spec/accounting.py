@@ -6,6 +6,8 @@ from draftwood.spec.scheduling.costs import StepCosts
 from draftwood.spec.scheduling.scheduler import Chunk
 from draftwood.spec.speculation.tree import Node
 
+SPARE_ROWS, SPARE_COST = 3, 1.5  # compute is spare if that many rows for each sequence cost under that many plain steps
+
 
 def count_tokens(stats: StepStats, paths: list[list[Node]], chunks: list[Chunk]) -> None:
     trees = [path[0].tree for path in paths]
@@ -16,6 +18,15 @@ def count_tokens(stats: StepStats, paths: list[list[Node]], chunks: list[Chunk])
     for tree in trees:
         stats.drafted += tree.rejected
     stats.accepted = [(node.source, node.depth) for path in paths for node in path[1:]]
+
+
+def note_conditions(stats: StepStats, costs: StepCosts, paths: list[list[Node]]) -> None:
+    """What limits the gain of any draft, however good."""
+    if trees := [path[0].tree for path in paths]:
+        keys = sum(tree.position for tree in trees)
+        plain_s, drafted_s = (costs.seconds(rows * len(trees), keys, rows * keys) for rows in (1, SPARE_ROWS))
+        stats.spare_compute = drafted_s < SPARE_COST * plain_s
+        stats.temperature = max(tree.sequence.request.sampling.temperature for tree in trees)
 
 
 def time_forward(costs: StepCosts, ran: RunnerOutput, paths: list[list[Node]], chunks: list[Chunk]) -> float:

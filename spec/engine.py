@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from draftwood.spec.accounting import count_tokens, time_forward
+from draftwood.spec.accounting import count_tokens, note_conditions, time_forward
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import RequestError
 from draftwood.spec.outputs import Output, Step, StepStats
@@ -99,6 +99,7 @@ class Engine:
             paths = [result.path for result in ran.results if result.path]
             controller.learn(paths)
             count_tokens(stats, paths, plan.chunks)
+            note_conditions(stats, controller.costs, paths)
             saved_s = time_forward(controller.costs, ran, paths, plan.chunks)
             for path in paths:
                 path[0].tree.dispose()

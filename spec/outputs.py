@@ -66,6 +66,8 @@ class StepStats:
     accepted: list[tuple[str, int]] = field(default_factory=list)  # the same for each kept node
     stage_s: dict[str, float] = field(default_factory=dict)  # plan, draft, forward, accept, commit
     plain_s: float = 0.0  # the estimated time for the same work with no drafts, to set against the sum of `stage_s`
+    spare_compute: bool = False  # whether a small tree for each decoding sequence would have been cheap
+    temperature: float = 0.0  # the highest of the decoding sequences'
     dropped: list[str] = field(default_factory=list)  # the names of drafters that failed since the last step
 
 

@@ -13,6 +13,7 @@ from draftwood.commands.engine_flags import add_engine_flags
 from draftwood.commands.vllm_flags import add_vllm_flags
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.server.settings import KEY_VARIABLE, ServerConfig
+from draftwood.server.telemetry.advice import Advisor, remedies
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.training.learning.settings import LearnConfig
@@ -111,7 +112,8 @@ def server_config(args: argparse.Namespace, engine: EngineConfig) -> ServerConfi
     settings: dict[str, Any] = {"served_model_name": [engine.model], "api_key": [] if key is None else [key]}
     settings |= given_values(args, (field.name for field in fields(ServerConfig)))
     settings["max_num_seqs"] = engine.max_num_seqs * cluster_config(args).most_replicas
-    return ServerConfig(**settings)
+    advice = {} if args.learn else remedies(engine, args.capture, cluster_config(args).needs_ray)  # it is learning
+    return ServerConfig(**settings, advisor=Advisor(advice, suggests_int8=args.quantize is None))
 
 
 def learn_config(args: argparse.Namespace, engine: EngineConfig) -> LearnConfig | None:

@@ -35,8 +35,13 @@ POLL_S = 0.002  # while a thread compiles a grammar or reads a draft
 def load_engine(config: EngineConfig) -> "Engine":
     """The usual builder. The front end can name it without importing torch."""
     from draftwood.build_engine import build_engine
+    from draftwood.drafts.remedy import remedy
 
     engine = build_engine(config)
+    target, kernels = engine.model.checkpoint, engine.model.kernels
+    gains_by_int8 = kernels.draft_quantize == "int8" and config.quantize == "none" and not target.quantization.method
+    weight_bits = 8 * kernels.dtype.itemsize if gains_by_int8 else None
+    engine.info = replace(engine.info, remedy=remedy(config, target), weight_bits=weight_bits)
     engine.grammars.prepare()
     return engine
 
@@ -45,7 +50,7 @@ def load_without_draft(load: Callable[[EngineConfig], Any], config: EngineConfig
     """Restart with lookup, when the draft's files no longer load. The config still names them, for a later reload."""
     engine = load(replace(config, draft="lookup"))
     words = f"lookup, since the draft {config.draft} did not load: {reason}"
-    engine.config, engine.info = config, replace(engine.info, draft=words)
+    engine.config, engine.info = config, replace(engine.info, draft=words, remedy=None)
     return engine
 
 

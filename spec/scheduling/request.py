@@ -42,6 +42,8 @@ class ModelInfo:
     page_tokens: int
     backend: str
     draft: str  # which drafters run, in words
+    remedy: str | None = None  # for a draft that proves poor: auto, adapt or distill
+    weight_bits: int | None = None  # 16 or 32, where int8 weights would be quicker
     prefix_generation: int = 0  # requests never find the prefixes that an earlier generation cached
 
     def check(self, request: Request) -> None:

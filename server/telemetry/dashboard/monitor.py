@@ -1,17 +1,21 @@
 """Keeps the last few minutes of the server's work. Recording only adds; figures are worked out when someone asks."""
 
+import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from draftwood.server.telemetry.advice import INT8_NOTE, Advisor, DraftWatch
 from draftwood.server.telemetry.dashboard.charts import SECTIONS
 from draftwood.server.telemetry.dashboard.tally import Point, Tally, gauges, outcome
 from draftwood.server.telemetry.dashboard.wandb_feed import WandbFeed
 from draftwood.server.telemetry.metrics import Load
 from draftwood.spec.outputs import StepStats
 from draftwood.spec.scheduling.request import ModelInfo
+
+log = logging.getLogger(__name__)
 
 WINDOW_S = 2
 KEPT_WINDOWS = 150
@@ -21,8 +25,13 @@ KEPT_EVENTS = 5
 
 class Monitor:
     def __init__(
-        self, model: str, wandb_project: str | None = None, clock: Callable[[], float] = time.monotonic
+        self,
+        model: str,
+        wandb_project: str | None = None,
+        clock: Callable[[], float] = time.monotonic,
+        advisor: Advisor | None = None,
     ) -> None:
+        self._advisor, self._watch = advisor or Advisor(), DraftWatch(None)
         self.learning: Callable[[], dict[str, Any]] | None = None  # with --learn, gives learning's report
         self._clock = clock
         self._about: dict[str, Any] = {"model": model}
@@ -48,6 +57,10 @@ class Monitor:
                 self._points.clear()
                 self._recent.clear()
                 self._open.outcomes.clear()
+                if info.weight_bits and self._advisor.suggests_int8:
+                    log.info(INT8_NOTE, info.weight_bits)
+            if info.draft != self._about.get("draft"):
+                self._watch = DraftWatch(self._advisor.remedies.get(info.remedy or ""))
             self._starts += 1
         self._about |= {"draft": info.draft, "backend": info.backend, "max_model_len": info.max_model_len}
         if self._wandb:
@@ -61,11 +74,12 @@ class Monitor:
         with self._lock:
             for tally in self._tallies():
                 tally.add_step(stats)
+            self._watch.on_step(stats)
             for name in stats.dropped:
                 self._events.append((self._clock(), f"The drafter {name} failed and was dropped. The log says why."))
 
     def on_draft(self, words: str) -> None:
-        self._about["draft"] = words
+        self._about["draft"], self._watch = words, DraftWatch(self._watch.remedy)
 
     def on_event(self, text: str) -> None:
         with self._lock:
@@ -81,6 +95,7 @@ class Monitor:
 
     def on_request(self, first_token_s: float, token_s: float | None, queued_s: float) -> None:
         """`token_s` is the mean time for each token after the first, if there were any."""
+        self._watch.on_request()
         with self._lock:
             for tally in self._tallies():
                 for name, seconds in (("first_token", first_token_s), ("per_token", token_s), ("queued", queued_s)):
@@ -109,6 +124,7 @@ class Monitor:
             "outcomes": recent.outcomes,
             "recent_s": len(windows) * WINDOW_S,
             "learning": self.learning() if self.learning else None,
+            "advice": advice._asdict() if (advice := self._watch.advice) else None,
             "now": gauges(self._load),
             "events": [{"ago_s": self._clock() - at_s, "text": text} for at_s, text in reversed(events)],
         }

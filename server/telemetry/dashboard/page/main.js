@@ -33,6 +33,18 @@ function ago(seconds) {
   return `${Math.floor(seconds / size)} ${unit} ago`;
 }
 
+// Commands that have not changed keep their elements, or each refresh would undo the selection of one.
+function showAdvice(advice) {
+  const card = byId("advice");
+  card.hidden = !advice;
+  if (!advice) return;
+  const shown = [...card.querySelectorAll("pre")].map((command) => command.textContent);
+  if (shown.join("\n") !== advice.commands.join("\n")) {
+    card.replaceChildren(html("p", {}), ...advice.commands.map((command) => html("pre", {}, command)));
+  }
+  card.firstChild.textContent = advice.text;
+}
+
 function show(data) {
   const { state, silent_s, events } = data;
   const { total, lost, reasons } = countOutcomes(data.outcomes);
@@ -42,6 +54,7 @@ function show(data) {
   else showState("live");
   byId("events").replaceChildren(...events.map(({ ago_s, text }) => html("li", {}, `${ago(ago_s)}: ${text}`)));
   byId("events").hidden = !events.length;
+  showAdvice(data.advice);
   drawDashboard(data);
   drawLearning(data.learning);
 }

@@ -1,6 +1,7 @@
 """The built-in page in a real Chromium, against a real server that has an API key."""
 
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -187,3 +188,31 @@ def test_the_page_shows_each_state_of_an_engine_that_is_killed_stopped_and_drain
         assert server.process.wait(60) == 0
         shows("offline", "The figures on this page are old")
         page.close()
+
+
+def test_a_poor_draft_gets_advice_that_can_be_pasted(browser, tmp_path):
+    model = tiny_model(tmp_path / "it's <b>mine")
+    with serve(model) as server:
+
+        def traffic():  # a random model at temperature 1 writes what nothing can guess
+            server.complete("a", max_tokens=170, temperature=1, ignore_eos=True)
+            return server.http.get("/dashboard/curves").json()["advice"]
+
+        page = browser.new_page(viewport={"width": 400, "height": 800})
+        page.goto(server.url)
+        expect(page.locator("#status")).to_have_text("live")
+        expect(page.get_by_label("Advice")).to_be_hidden()
+        wait_until(traffic)
+        commands = page.get_by_label("Advice").locator("pre")
+        expect(commands).to_have_count(2)
+        assert shlex.split(first := commands.first.text_content())[:4] == ["draftwood", "distill", model, "--out"]
+        commands.first.click()
+        with page.expect_response("**/dashboard/curves") as refresh:
+            pass
+        refresh.value.finished()
+        assert page.evaluate("getSelection().toString().trim()") == first
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        page.close()
+        for _ in range(6):
+            traffic()
+        assert server.log().count(first) == server.log().count("--quantize int8 would") == 1
