@@ -49,7 +49,8 @@ def test_a_poor_draft_is_logged_once_and_shown_for_as_long_as_it_is_poor(caplog)
 
 
 def test_a_new_draft_is_judged_afresh():
-    assert advice_after(monitor := watching(), [POOR])
+    monitor = watching()
+    assert advice_after(monitor, [POOR])
     monitor.on_draft("another")
     assert advice_after(monitor, [POOR], requests=5) is None and advice_after(monitor, [POOR], requests=5)
 

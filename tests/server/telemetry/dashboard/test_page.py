@@ -205,7 +205,8 @@ def test_a_poor_draft_gets_advice_that_can_be_pasted(browser, tmp_path):
         wait_until(traffic)
         commands = page.get_by_label("Advice").locator("pre")
         expect(commands).to_have_count(2)
-        assert shlex.split(first := commands.first.text_content())[:4] == ["draftwood", "distill", model, "--out"]
+        first = commands.first.text_content()
+        assert shlex.split(first)[:4] == ["draftwood", "distill", model, "--out"]
         commands.first.click()
         with page.expect_response("**/dashboard/curves") as refresh:
             pass
