@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from draftwood.spec.errors import RequestError, UserError
+from draftwood.spec.errors import BatchError, RequestError, UserError
 
 if TYPE_CHECKING:
     from draftwood.llm import LLM, Completion
 
-__all__ = ["LLM", "Completion", "RequestError", "UserError"]
+__all__ = ["LLM", "BatchError", "Completion", "RequestError", "UserError"]
 __version__ = "0.2.0"  # the build reads it from here
 
 

@@ -65,6 +65,10 @@ class PromptJob:
         logprobs = count_alternatives(body.logprobs, body.top_logprobs)
         self.choices = plain_choices(body, processor, n=body.n, logprobs=logprobs)
 
+    @staticmethod
+    def check_options(options: dict[str, Any]) -> None:
+        read_options({}, options, PromptBody)
+
     def completions(self) -> list[Completion]:
         return [Completion.of(choice) for choice in self.choices]
 
@@ -74,6 +78,10 @@ class ChatJob(ChatFormat):
 
     def __init__(self, messages: object, options: dict[str, Any], processor: InputProcessor) -> None:
         super().__init__(read_options({"messages": messages}, options, ChatBody), processor, model="")
+
+    @staticmethod
+    def check_options(options: dict[str, Any]) -> None:
+        read_options({"messages": [{"role": "user"}]}, options, ChatBody)
 
     def completions(self) -> list[Completion]:
         return list(map(Completion.of, self.choices, self.whole()["choices"]))

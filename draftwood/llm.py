@@ -1,5 +1,6 @@
 """The Python API: the engine in the caller's own process, with the server's options, defaults and errors."""
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -14,12 +15,15 @@ from draftwood.completion import ChatJob, Completion, PromptJob
 from draftwood.server.protocol.choice import Choice
 from draftwood.server.protocol.input_processor import InputProcessor
 from draftwood.spec.config import DEFAULT_MODEL, EngineConfig
-from draftwood.spec.errors import RequestError, UserError
+from draftwood.spec.errors import BatchError, RequestError, UserError
 from draftwood.spec.outputs import TARGET
 from draftwood.spec.text.tokenizer import Tokenizer
 from draftwood.spec.utils.sources import tokenizer_source
 from draftwood.verify_kernels.errors import UnsupportedError
 
+log = logging.getLogger(__name__)
+
+Job = PromptJob | ChatJob
 Prompt = str | list[int]
 Chat = Sequence[Mapping[str, Any]]
 Propose = Callable[[list[int]], Mapping[int, float]]
@@ -55,7 +59,7 @@ class LLM:
         self._engine.grammars.prepare()
         self._processor = InputProcessor(tokenizer, self._engine.info)
         self._running: dict[str, Choice] = {}
-        self._errors: dict[Choice, str] = {}
+        self._errors: dict[Choice, RequestError] = {}
         self._dropped: list[Choice] = []
         self._lock = threading.Lock()
 
@@ -98,15 +102,29 @@ class LLM:
         kind = ChatJob if prompt and is_batch(prompt, (Mapping,)) else PromptJob
         return kind(prompt, options, self._processor).choices[0]
 
-    def _complete(self, kind: type[PromptJob | ChatJob], given: Any, batch: bool, options: dict[str, Any]) -> Any:
-        jobs = [kind(prompt, options, self._processor) for prompt in (given if batch else [given])]
-        choices = [choice for job in jobs for choice in job.choices]
-        with self._added(choices):
-            for choice in choices:
+    def _complete(self, kind: type[Job], given: Any, batch: bool, options: dict[str, Any]) -> Any:
+        """A prompt that fails leaves its error in its place, and the others run to their ends."""
+        returns_errors = options.pop("return_exceptions", False)
+        kind.check_options(options)
+        results = [attempt(kind, prompt, options, self._processor) for prompt in (given if batch else [given])]
+        jobs = {index: job for index, job in enumerate(results) if not isinstance(job, RequestError)}
+        if 0 < len(jobs) < len(results) and not returns_errors:
+            log.warning("%s; the other prompts run first", batch_error(results))
+        with self._added([choice for job in jobs.values() for choice in job.choices]):
+            for index, job in jobs.items():
+                results[index] = attempt(self._finish, job, options.get("n"))
+        if not returns_errors and any(isinstance(result, RequestError) for result in results):
+            raise batch_error(results) if batch else results[0]
+        return results if batch else results[0]
+
+    def _finish(self, job: Job, n: int | None) -> Completion | list[Completion]:
+        try:
+            for choice in job.choices:
                 while self._advance(choice):
                     pass
-        results = [job.completions()[0] if options.get("n") is None else job.completions() for job in jobs]
-        return results if batch else results[0]
+        finally:
+            self._dropped += job.choices
+        return job.completions()[0] if n is None else job.completions()
 
     def _pieces(self, choice: Choice) -> Iterator[str]:
         with closing(self._steps(choice)) as steps:
@@ -134,8 +152,10 @@ class LLM:
         try:
             with self._lock:
                 for choice in choices:
-                    self._engine.add(choice.request)
-                    self._running[choice.request.id] = choice
+                    if error := attempt(self._engine.add, choice.request):
+                        self._errors[choice] = error
+                    else:
+                        self._running[choice.request.id] = choice
             yield
         finally:
             self._dropped += choices  # the collector may close a stream in the middle of a step, so no lock here
@@ -149,11 +169,11 @@ class LLM:
             for output in self._engine.step().outputs if wanted.request.id in self._running else ():
                 choice = self._running[output.request_id]
                 if output.finish == "error":
-                    self._errors[choice] = output.error or "generation failed"
+                    self._errors[choice] = RequestError(output.error or "generation failed")
                 if choice.read(output).finish:
                     self._end(choice)
             if wanted in self._errors:
-                raise RequestError(self._errors[wanted])
+                raise self._errors[wanted]
             return wanted.request.id in self._running
 
     def _end(self, choice: Choice) -> None:
@@ -162,7 +182,23 @@ class LLM:
 
 
 def is_batch(given: object, item_types: tuple[type, ...]) -> bool:
-    return isinstance(given, list | tuple) and all(isinstance(item, item_types) for item in given)
+    """One item of those types is enough, so that a None among prompts is a bad prompt."""
+    return isinstance(given, list | tuple) and (not given or any(isinstance(item, item_types) for item in given))
+
+
+def attempt(work: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return work(*arguments)
+    except RequestError as error:
+        return error
+
+
+def batch_error(results: list[Any]) -> BatchError:
+    index, *others = (index for index, result in enumerate(results) if isinstance(result, RequestError))
+    first, more = results[index], f" (and {len(others)} more of {len(results)})" * bool(others)
+    error = BatchError(f"index {index}{more}: {first}", first.field, first.code)
+    error.index, error.results = index, results
+    return error
 
 
 def engine_config(settings: dict[str, Any]) -> EngineConfig:

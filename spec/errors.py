@@ -13,6 +13,13 @@ class RequestError(UserError):
         self.field, self.code = field, code
 
 
+class BatchError(RequestError):
+    """Some prompts of a list failed. `results` has each one's answer or error. The rest is the first error's."""
+
+    index: int
+    results: list[object]
+
+
 def first_line(error: BaseException) -> str:
     """For a library's error whose later lines are advice or a trace."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

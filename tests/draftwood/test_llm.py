@@ -1,5 +1,6 @@
 import io
 import json
+import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -139,6 +140,30 @@ def test_a_bad_request_names_its_field(llm, prompt, options, field):
     with pytest.raises(draftwood.RequestError) as caught:
         llm.generate(prompt, **options)
     assert caught.value.field == field
+
+
+def test_a_bad_row_names_its_index_and_does_not_cost_the_others(llm):
+    for ask, good, long in ((llm.generate, "One", "a" * 600), (llm.chat, HI, [HI[0] | {"content": "a" * 600}])):
+        with pytest.raises(draftwood.RequestError, match=r"^index 1 \(and 1 more of 4\): .*context length") as caught:
+            ask([good, long, None, good], **GREEDY)
+        error, expected = pickle.loads(pickle.dumps(caught.value)), ask(good, **GREEDY)
+        assert (error.index, error.code, error.results[::3]) == (1, "context_length_exceeded", [expected] * 2)
+        bad, answers = ask([None, good], n=2, return_exceptions=True, **GREEDY)
+        assert isinstance(bad, draftwood.RequestError) and answers == [expected] * 2
+        with pytest.raises(draftwood.RequestError, match=r"^temperature"):  # no row is to blame
+            ask([good, good], temperature=-1, return_exceptions=True)
+
+
+def test_a_row_that_the_engine_refuses_does_not_cost_the_others(llm, monkeypatch):
+    def add(request, add=llm._engine.add):
+        if request.prompt == [40]:
+            raise draftwood.RequestError("no room", "prompt")
+        add(request)
+
+    monkeypatch.setattr(llm._engine, "add", add)
+    with pytest.raises(draftwood.BatchError, match=r"^index 0: no room") as caught:
+        llm.generate([[40], "One"], **GREEDY)
+    assert caught.value.results[1] == llm.generate("One", **GREEDY) and llm._engine.idle
 
 
 @pytest.mark.parametrize("settings", [{"quantize": "int3"}, {"threads": "two"}, {"drafts": "off"}])
