@@ -14,6 +14,7 @@ COMMANDS = {
     "serve": "serve a model over OpenAI's API",
     "chat": "talk to a model or a server, with drafted tokens coloured",
     "generate": "complete one prompt",
+    "run-batch": "answer a file of requests or prompts, and carry on after a kill",
     "distill": "train a draft for a model",
     "drafts": "list, inspect and publish drafts",
     "export": "write a draft for vLLM, SGLang, speculators or llama.cpp",
@@ -33,7 +34,7 @@ def main(argv: list[str] | None = None) -> int:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if argv[:1] == [name]:  # importing the others would cost seconds
-            module = importlib.import_module(f"draftwood.commands.{name}")
+            module = importlib.import_module(f"draftwood.commands.{name.replace('-', '_')}")
             module.add_arguments(command)
             add_log_flag(command)
     try:
@@ -42,7 +43,7 @@ def main(argv: list[str] | None = None) -> int:
         if not argv or argv[0] not in COMMANDS:
             parser.parse_args(argv)  # prints the help, the version or an error, and exits
             parser.error("the command must come first")
-        words = normalize_arguments(argv[1:]) if argv[0] == "serve" else argv[1:]
+        words = normalize_arguments(argv[1:]) if argv[0] in ("serve", "run-batch") else argv[1:]
         args = parse_arguments(commands.choices[argv[0]], words)
         set_log_level(args.log_level)
         return module.run(args) or 0

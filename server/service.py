@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from draftwood.server.call import Call
 from draftwood.server.draft_control import DraftControl
@@ -13,7 +14,8 @@ from draftwood.server.health import Health, unavailable
 from draftwood.server.http.connections import BodyBudget
 from draftwood.server.http.context import RequestContext
 from draftwood.server.preparation import Workers
-from draftwood.server.protocol.bodies import Generation
+from draftwood.server.protocol.api_dialect import BodyRoute
+from draftwood.server.protocol.bodies import Body, Generation
 from draftwood.server.protocol.choice import Choice
 from draftwood.server.protocol.errors import CLIENT_LEFT, ApiError
 from draftwood.server.protocol.input_processor import InputProcessor
@@ -86,6 +88,10 @@ class Service:
             message = f"That model does not exist. This server has: {', '.join(names)}."
             raise ApiError(404, message, "model", "model_not_found")
         return model or names[0]
+
+    def bind(self, route: BodyRoute, body: Body) -> Callable[[], Any]:
+        """The route's work for this body, to give to `prepare`. HTTP requests and a batch's rows both start here."""
+        return partial(route.handler, body, self.processor, self.name_for(body.model))
 
     @asynccontextmanager
     async def before_admission(self, context: RequestContext) -> AsyncIterator[None]:

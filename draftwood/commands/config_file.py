@@ -34,7 +34,7 @@ class FlagParser(argparse.ArgumentParser):
 
     def __init__(self) -> None:
         self.flags: dict[str, argparse.Action] = {}
-        super().__init__(add_help=False, exit_on_error=False)
+        super().__init__(add_help=False, exit_on_error=False, conflict_handler="resolve")
 
     def add_argument(self, *args: Any, **kwargs: Any) -> argparse.Action:
         action = super().add_argument(*args, **kwargs)

@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -34,12 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--config", type=Path, metavar="FILE", help="these flags in TOML, YAML or JSON; the command line wins")
     add("--host", help=f"the address to listen on (default: {ServerConfig.host})")
     add("--port", type=int, help=f"0 takes any free one (default: {ServerConfig.port})")
-    add("--served-model-name", action="append", metavar="NAME", help="may be repeated (default: MODEL)")
-    add("--chat-template", metavar="FILE", help="a Jinja template in place of the model's own")
-    variables = 'for requests that do not set them, such as {"enable_thinking": false}'
-    add("--default-chat-template-kwargs", type=json_object, metavar="JSON", help=variables)
-    trusted = "let a message's text stand for the special tokens that it spells, and so open turns of its own"
-    add("--allow-special-tokens", action="store_true", default=None, help=trusted)
+    add_request_flags(add)
     keys = f"guards all but health and metrics; may be repeated (default: ${KEY_VARIABLE}, or none)"
     add("--api-key", action="append", metavar="KEY", help=keys)
     lists = {
@@ -61,6 +56,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_learn_flags(parser)
     add_cluster_flags(parser)
     add_vllm_flags(parser)
+
+
+def add_request_flags(add: Callable[..., object]) -> None:
+    """Those that say how a request is read, with or without HTTP."""
+    add("--served-model-name", action="append", metavar="NAME", help="may be repeated (default: MODEL)")
+    add("--chat-template", metavar="FILE", help="a Jinja template in place of the model's own")
+    variables = 'for requests that do not set them, such as {"enable_thinking": false}'
+    add("--default-chat-template-kwargs", type=json_object, metavar="JSON", help=variables)
+    trusted = "let a message's text stand for the special tokens that it spells, and so open turns of its own"
+    add("--allow-special-tokens", action="store_true", default=None, help=trusted)
 
 
 def add_learn_flags(parser: argparse.ArgumentParser) -> None:
@@ -102,7 +107,7 @@ def folder(text: str) -> Path:
 def idle_flags(args: argparse.Namespace) -> Iterator[str]:
     """These are noted and not refused, since one config file may serve both with and without the other flag."""
     for name, needed in NEEDS.items():
-        if getattr(args, name) is not None and not getattr(args, needed):
+        if getattr(args, name, None) is not None and not getattr(args, needed):
             yield f"--{name} has no effect without --{needed}".replace("_", "-")
 
 

@@ -86,14 +86,16 @@ class Translate(argparse.Action):
             setattr(args, name, setting)
 
 
-def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
-    def add(names: str, translate: Callable[[Any], Settings]) -> None:
-        for name in names.split():
-            nargs, hidden = None if name.endswith("=") else 0, argparse.SUPPRESS
-            parser.add_argument(
-                name.rstrip("="), action=Translate, const=translate, nargs=nargs, default=hidden, help=hidden
-            )
+def add_vllm_flag(parser: argparse.ArgumentParser, names: str, translate: Callable[[Any], Settings]) -> None:
+    for name in names.split():
+        nargs, hidden = None if name.endswith("=") else 0, argparse.SUPPRESS
+        parser.add_argument(
+            name.rstrip("="), action=Translate, const=translate, nargs=nargs, default=hidden, help=hidden
+        )
 
+
+def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
+    add = partial(add_vllm_flag, parser)
     parser.epilog = "vLLM's flags are understood too: each is honoured, noted as needless, or refused with what to use."
     parser.set_defaults(notes=[], max_step_rows=None, sampling_defaults=None)
     add("--enforce-eager", lambda _: {"eager": True})

@@ -1,17 +1,12 @@
 """The server's life: listen, load, serve, drain."""
 
 import asyncio
-import gc
 import logging
-import pickle
 import signal
 import socket
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from functools import partial
-from itertools import count
 
 import uvicorn
 
@@ -20,19 +15,15 @@ from draftwood.server.http.app import build_app
 from draftwood.server.http.connections import ACCEPT_BATCH, bounded_protocol, connection_limit
 from draftwood.server.http.listener import BACKLOG
 from draftwood.server.http.middleware import Middleware
-from draftwood.server.logs import progress
-from draftwood.server.preparation import in_daemon_thread
-from draftwood.server.protocol.input_processor import InputProcessor
 from draftwood.server.service import Service
 from draftwood.server.settings import CaptureTraffic, ServerConfig
-from draftwood.spec.scheduling.request import ModelInfo
+from draftwood.server.startup import run_backend
 from draftwood.training.learning.host import LearningHost
 
 log = logging.getLogger(__name__)
 
 KEEP_ALIVE_S = 620  # longer than any common proxy's, so that the proxy is the one to close an idle connection
 LAST_WRITES_S = 2
-PROGRESS_S = 15
 SWITCH_INTERVAL_S = 0.001  # after each system call, the event loop waits this long for each busy thread
 
 
@@ -82,7 +73,11 @@ async def serve(
     )
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     serving = asyncio.create_task(http.serve([listener]))  # from the start, so that liveness holds while loading
-    running = run_backend(service, pin_commits, pickled_tokenizer, url)
+
+    def announce(about: str) -> None:
+        log.info("listening on %s with %s; the dashboard is at %s/dashboard", url, about, url)
+
+    running = run_backend(service, pin_commits, pickled_tokenizer, announce)
     tasks = [asyncio.create_task(work) for work in (running, drain(service, signals))]
     try:
         done, _ = await asyncio.wait([serving, *tasks], return_when=asyncio.FIRST_COMPLETED)
@@ -93,50 +88,6 @@ async def serve(
         for task in tasks:
             task.cancel()
         await asyncio.gather(serving, *tasks, asyncio.to_thread(service.monitor.close), return_exceptions=True)
-
-
-async def run_backend(
-    service: Service, pin_commits: Callable[[], None], pickled_tokenizer: Callable[[], bytes], url: str
-) -> None:
-    loaded: asyncio.Future[ModelInfo] = asyncio.get_running_loop().create_future()
-    config, name = service.config, service.config.served_model_name[0]
-
-    def on_ready(info: ModelInfo) -> None:
-        service.on_ready(info)
-        if loaded.done():
-            log.info("the engine is back (draft: %s)", info.draft)
-        else:
-            loaded.set_result(info)
-
-    async def open_service(pickled: bytes) -> None:
-        tokenizer = await in_daemon_thread(partial(pickle.loads, pickled))
-        del pickled  # with --learn this function never returns, and would keep those bytes
-        info = await loaded
-        defaults = info.sampling_defaults | config.sampling_defaults
-        draft = await service.drafts.settle()
-        service.open(InputProcessor(tokenizer, replace(info, sampling_defaults=defaults)))
-        gc.freeze()
-        about = f"{name} (kernels: {info.backend}; draft: {draft})"
-        log.info("listening on %s with %s; the dashboard is at %s/dashboard", url, about, url)
-        if service.drafts.learning:
-            await service.drafts.learning.run()
-
-    async def report_progress() -> None:
-        progress.info("loading %s", name)
-        for waits in count(1):
-            await asyncio.sleep(PROGRESS_S)
-            if service.health.loaded:
-                return
-            progress.info("still loading %s after %d s", name, waits * PROGRESS_S)
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(report_progress())
-            await in_daemon_thread(pin_commits)
-            group.create_task(open_service(await in_daemon_thread(pickled_tokenizer)))
-            group.create_task(service.backend.run(on_ready, service.on_step))
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
 
 
 async def drain(service: Service, signals: asyncio.Queue[int]) -> None:

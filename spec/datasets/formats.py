@@ -30,9 +30,9 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix.removeprefix(".")
 
 
-def read_rows(path: Path, encoding: str | None = None) -> Rows:
-    """The suffix names the format. Rows are strings, lists or dicts."""
-    text, suffix = read_text(path, encoding), suffix_of(path)
+def read_rows(path: Path, encoding: str | None = None, data: bytes | None = None) -> Rows:
+    """The suffix names the format. Rows are strings, lists or dicts. `data` is the file's content, if known."""
+    text, suffix = read_text(path, encoding, data), suffix_of(path)
     if suffix in UNREAD or MARKUP.match(text):
         raise UserError(f"{path} is not a text file that can be read; save it as JSON Lines, CSV, YAML or plain text")
     if path.name.startswith("traffic-") and suffix == "jsonl":
@@ -66,7 +66,7 @@ def _text_rows(text: str, markdown: bool) -> Rows:
     """One prompt a line. Editors and Excel also save data as .txt, so a file that opens as data is read as that."""
     first, second, *_ = *text.lstrip().split("\n", 2), ""
     if JSON_OPENING.match(text):
-        return _json_rows(text)
+        return json_rows(text)
     if YAML_OPENING.match(text):
         return _yaml_rows(text)
     if (header := find_header(first, [COLUMNS])) and (header.plain or RULE.fullmatch(second)):
@@ -84,10 +84,10 @@ def _csv_rows(text: str) -> Rows:
     return ((f"line {line}", row) for line, row in table_rows(text, header))
 
 
-def _json_rows(text: str) -> Rows:
-    """Any number of values, so JSON, JSON Lines and what `jq` prints are one format."""
+def json_rows(text: str, line: int = 1) -> Rows:
+    """Any number of values, so JSON, JSON Lines and what `jq` prints are one format. `line` is the first's."""
     text = re.sub(r",\s*\]\s*\Z", "]", text)  # a comma after the last row
-    decode, start, end, line = json.JSONDecoder(strict=False).raw_decode, 0, 0, 1
+    decode, start, end = json.JSONDecoder(strict=False).raw_decode, 0, 0
     while (gap := GAP.match(text, end)) and gap.end() < len(text):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         try:
@@ -130,7 +130,7 @@ def _rows_in(value: Any, place: str) -> Rows:
 
 
 READERS = {
-    **dict.fromkeys(("json", "jsonl", "ndjson"), _json_rows),
+    **dict.fromkeys(("json", "jsonl", "ndjson"), json_rows),
     **dict.fromkeys(("csv", "tsv"), _csv_rows),
     **dict.fromkeys(("yaml", "yml"), _yaml_rows),
 }

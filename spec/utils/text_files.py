@@ -23,10 +23,10 @@ def detect_encoding(data: bytes) -> str | None:
     return chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS)["encoding"]
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
+def read_text(path: Path, encoding: str | None = None, data: bytes | None = None) -> str:
     """The text of a file that may be gzipped, with `\\n` for line ends. chardet names the encoding unless given."""
     try:
-        data = path.expanduser().read_bytes()
+        data = path.expanduser().read_bytes() if data is None else data
         data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
         codec = encoding or detect_encoding(data)
         text = data.decode(codec or "utf-8")

@@ -25,8 +25,7 @@ def body_handler(route: BodyRoute) -> HTTPRouteHandler:
         service, body = service_of(request), await read_json(request, route.body, route.stored_bytes)
         if route.generates:
             service.check_room()  # before the work of tokenizing: under overload, a refusal must be cheap
-        work = partial(route.handler, body, service.processor, service.name_for(body.model))
-        reply = await prepare(request, body, work)
+        reply = await prepare(request, body, service.bind(route, body))
         return Answer(service, reply) if isinstance(reply, Format) else JsonAnswer(service, reply)
 
     return handle

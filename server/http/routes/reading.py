@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import msgspec
 from litestar import Request
 
+from draftwood.server.http.body import decode_body, too_large
 from draftwood.server.http.context import RequestContext
 from draftwood.server.protocol import limits
 from draftwood.server.protocol.bodies import Body
 from draftwood.server.protocol.errors import CLIENT_LEFT, ApiError
 from draftwood.server.protocol.expansion import may_be_slow
-from draftwood.server.protocol.json_body import decode, has_conversation
-from draftwood.server.protocol.media import STAND_IN, drop_encoded
+from draftwood.server.protocol.json_body import has_conversation
+from draftwood.server.protocol.media import drop_encoded
 from draftwood.server.service import Service
 
 HttpRequest = Request[Any, Any, Any]
@@ -38,9 +38,7 @@ async def read_json(request: HttpRequest, kind: type[B], stored_bytes: Callable[
     raw = await read_body(request, may_hold_media=has_conversation(kind))
 
     def read() -> tuple[B, int]:
-        body = decode(raw, kind)
-        if STAND_IN in raw and STAND_IN in msgspec.json.encode(body):  # what looked like media is text that is read
-            raise too_large(limits.MAX_BODY_BYTES)
+        body = decode_body(raw, kind)
         return body, stored_bytes(body) if stored_bytes else 0
 
     if len(raw) <= INLINE_BYTES:
@@ -93,7 +91,3 @@ async def read_body(request: HttpRequest, may_hold_media: bool = False) -> bytes
         raise ApiError(408, f"The body stopped arriving. It must come within {BODY_S:g} s, {pauses}.") from None
     finally:
         body.clear()  # an error's traceback holds this frame until the next collection
-
-
-def too_large(limit_bytes: int) -> ApiError:
-    return ApiError(413, f"The body is over the limit of {limit_bytes} bytes.", code="body_too_large")
