@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from os import environ
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
@@ -62,26 +62,31 @@ class LocalServer:
     def note_memory(self) -> None:
         """Update `peak_bytes`, over all its processes. A shared page is split among those that map it."""
         with suppress(psutil.NoSuchProcess):
-            self.peak_bytes = max(self.peak_bytes, sum(each.memory_full_info().pss for each in self._family()))
+            self.peak_bytes = max(self.peak_bytes, sum(each.memory_full_info().pss for each in family(self._process)))
 
-    @contextmanager
-    def stopped(self) -> Iterator[None]:
-        """Suspend its processes for the block. One that the server had already stopped is not resumed afterwards."""
-        suspended = []
-        try:
-            for process in self._family():
-                with suppress(psutil.NoSuchProcess):
-                    if process.status() != psutil.STATUS_STOPPED:
-                        process.suspend()
-                        suspended.append(process)
-            yield
-        finally:
-            for process in reversed(suspended):
-                with suppress(psutil.NoSuchProcess):
-                    process.resume()
+    def stopped(self) -> AbstractContextManager[None]:
+        return stopped(self._process)
 
-    def _family(self) -> list[psutil.Process]:
-        return [self._process, *self._process.children(recursive=True)]
+
+def family(parent: psutil.Process) -> list[psutil.Process]:
+    return [parent, *parent.children(recursive=True)]
+
+
+@contextmanager
+def stopped(parent: psutil.Process) -> Iterator[None]:
+    """Suspend its processes for the block. One that it had already stopped is not resumed afterwards."""
+    suspended = []
+    try:
+        for process in family(parent):
+            with suppress(psutil.NoSuchProcess):
+                if process.status() != psutil.STATUS_STOPPED:
+                    process.suspend()
+                    suspended.append(process)
+        yield
+    finally:
+        for process in reversed(suspended):
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 @contextmanager

@@ -36,7 +36,8 @@ class DraftControl:
             self.learning.set_busy(busy)
 
     def describe(self) -> dict[str, Any]:
-        return {"draft": self._words, "learning": self.learning.report() if self.learning else None}
+        about = {"draft": self._words, "learning": self.learning.report() if self.learning else None}
+        return about | ({"replicas": drafts} if (drafts := self._backend.replica_drafts()) else {})
 
     async def settle(self) -> str:
         """Serve what was learned before a restart. Returns the serving draft, in words."""

@@ -78,6 +78,8 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("name the input with -i, and a file for the results with -o")
     engine = EngineConfig(**engine_settings(args))
     config = flags.server_config(args, engine)
+    advisor = config.advisor._replace(remedies={})  # those are commands for a server
+    config = replace(config, max_queue=config.max_num_seqs, advisor=advisor)
     with ExitStack() as stack:
         rows, source = open_input(args, stack)
         results = stack.enter_context(closing(ResultFile(output_path(args), source)))
@@ -91,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
         failed = 0
         if results.missing:
             backend = serve.choose_backend(args, engine, None, spawned)
-            runner = BatchRunner(Service(replace(config, max_queue=config.max_num_seqs), backend), results)
+            runner = BatchRunner(Service(config, backend), results)
             tokenizer = partial(serve.pickled_tokenizer, args, engine, spawned)
             if stopped := asyncio.run(until_signal(answer_all(runner, tokenizer, listener))):
                 log.warning(

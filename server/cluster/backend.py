@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import NoReturn
 
 import ray
@@ -13,7 +14,7 @@ from ray.exceptions import RayError
 
 from draftwood.server.cluster.application import deploy
 from draftwood.server.cluster.fleet import Fleet
-from draftwood.server.cluster.reports import Report, ReportServer
+from draftwood.server.cluster.reports import FleetState, Reloaded, Report, ReportServer
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.server.engine_client.backend import Deliver
 from draftwood.server.engine_client.resumption import ResumableRequest
@@ -27,6 +28,7 @@ from draftwood.spec.scheduling.request import ModelInfo, Request
 log = logging.getLogger(__name__)
 
 MAX_STRIKES = 6  # replicas that may be lost under one request before it gets any further
+RELOAD_S, RELOAD_POLL_S = 300.0, 0.05
 
 
 class Cluster:
@@ -42,6 +44,7 @@ class Cluster:
         self._info: ModelInfo | None = None  # once every replica has first come up
         self._open: dict[str, tuple[ResumableRequest, asyncio.Task[None]]] = {}  # by request id
         self._attempts: dict[str, ResumableRequest] = {}  # by attempt id
+        self._replacing = asyncio.Lock()
         self.ready = False
 
     async def run(self, on_ready: Callable[[ModelInfo], None], on_step: Callable[[StepStats], None]) -> NoReturn:
@@ -68,7 +71,32 @@ class Cluster:
             self._close(request_id).cancel()
 
     async def replace_draft(self, order: ReplaceDraft) -> ModelInfo:
-        raise UserError("replicas take a new draft only when they start")
+        """Each replica reads the folder for itself. No text depends on the draft, so they may safely differ."""
+        async with self._replacing:
+            self._report_server.state = state = FleetState(self._report_server.state.reloads + 1, True)
+            names = [name for name, replica in self._fleet.replicas.items() if replica.info]
+            outcomes: dict[str, Reloaded | None] = dict.fromkeys(names)
+            end_s = time.monotonic() + RELOAD_S
+            while not all(outcomes.values()) and time.monotonic() < end_s:
+                await asyncio.sleep(RELOAD_POLL_S)
+                outcomes = {name: outcomes[name] or self._fleet.reload_outcome(name, state.reloads) for name in names}
+        errors = {name: each.error if each else "it is still reading the draft" for name, each in outcomes.items()}
+        failures = {name: error for name, error in errors.items() if error}
+        if failures.keys() == errors.keys() and len(set(failures.values())) <= 1:
+            raise UserError(next(iter(failures.values()), "every replica is restarting"))
+        if failures:
+            reasons = "; ".join(f"{name}: {error}" for name, error in failures.items())
+            message = f"{len(names) - len(failures)} of {len(names)} replicas took the new draft. Not {reasons}."
+            log.warning("%s", message)
+            raise ApiError(
+                409, message, code="draft_partly_replaced" if len(failures) < len(names) else "draft_not_replaced"
+            )
+        assert self._info
+        self._info = replace(self._info, draft=next(filter(None, map(self.replica_drafts().get, names)), ""))
+        return self._info
+
+    def replica_drafts(self) -> dict[str, str | None]:
+        return {name: replica.info.draft if replica.info else None for name, replica in self._fleet.replicas.items()}
 
     def _close(self, request_id: str) -> asyncio.Task[None]:
         entry, task = self._open.pop(request_id)
@@ -100,6 +128,7 @@ class Cluster:
             self._publish_stats(StepStats())
         if self._info is None and await self._deployed() and self._fleet.engines:
             self._info = self._fleet.info()
+            self._report_server.state = FleetState(has_served=True)
             self._on_ready(self._info)
         self.ready = bool(self._info and self._fleet.engines)
         if self._info and not self._fleet.replicas:
@@ -121,7 +150,7 @@ class Cluster:
             elif isinstance(item, ModelInfo):
                 replica.starts += 1
                 if self._info:
-                    log.info("replica %s is ready", report.sender)
+                    log.info("replica %s is ready (draft: %s)", report.sender, item.draft)
                     if replica.starts > 1:
                         self._on_ready(self._info)
             elif isinstance(item, UserError):

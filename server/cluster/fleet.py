@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from draftwood.server.cluster.reports import HEARTBEAT_S, Report
+from draftwood.server.cluster.reports import HEARTBEAT_S, Reloaded, Report
 from draftwood.spec.outputs import StepStats
 from draftwood.spec.scheduling.request import ModelInfo
 
@@ -13,6 +13,7 @@ SILENT_S = 5 * HEARTBEAT_S
 class ReplicaState:
     decodes: bool
     info: ModelInfo | None = None
+    reloaded: Reloaded = field(default_factory=Reloaded)
     last_report_s: float = 0.0
     starts: int = 0  # of its engine
     last: StepStats = field(default_factory=StepStats)
@@ -24,7 +25,7 @@ class Fleet:
 
     def update(self, report: Report, now_s: float) -> ReplicaState:
         replica = self.replicas.setdefault(report.sender, ReplicaState(report.decodes))
-        replica.info, replica.last_report_s = report.info, now_s
+        replica.info, replica.reloaded, replica.last_report_s = report.info, report.reloaded, now_s
         return replica
 
     def forget_silent(self, now_s: float) -> bool:
@@ -34,6 +35,14 @@ class Fleet:
             name: replica for name, replica in self.replicas.items() if now_s - replica.last_report_s < SILENT_S
         }
         return len(self.replicas) < count
+
+    def reload_outcome(self, name: str, reloads: int) -> Reloaded | None:
+        """None while that replica has yet to answer."""
+        if (replica := self.replicas.get(name)) is None:
+            return Reloaded(reloads, "it stopped reporting")
+        if replica.reloaded.reloads >= reloads:
+            return replica.reloaded
+        return None if replica.info else Reloaded(reloads, "its engine is restarting")
 
     @property
     def engines(self) -> list[ModelInfo]:

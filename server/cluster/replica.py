@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import grpc
@@ -14,13 +15,14 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from draftwood.server.cluster.placement import Prefixes, block_names
-from draftwood.server.cluster.reports import Address, BatchQueue, Report, ReportClient, ReportItem
+from draftwood.server.cluster.reports import Address, BatchQueue, Reloaded, Report, ReportClient, ReportItem
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.server.engine_client.supervisor import Supervisor
-from draftwood.server.engine_client.worker import load_engine
+from draftwood.server.engine_client.wire import ReplaceDraft
+from draftwood.server.engine_client.worker import load_engine, load_without_draft
 from draftwood.server.logs import configure_logging, set_log_level
-from draftwood.spec.config import EngineConfig
-from draftwood.spec.errors import UserError
+from draftwood.spec.config import BUILT_IN_DRAFTS, EngineConfig
+from draftwood.spec.errors import UserError, first_line
 from draftwood.spec.outputs import Output
 from draftwood.spec.parallel.kv_transfer import Export, Exported, Import, KVPayload
 from draftwood.spec.scheduling.request import ModelInfo, Request
@@ -37,6 +39,17 @@ def load_connector(config: EngineConfig) -> object:
     from draftwood.spec.parallel.kv_connector import KVConnector  # imports torch, which only the engine's process needs
 
     return KVConnector(load_engine(config))
+
+
+def load_late(load: Callable[[EngineConfig], object], config: EngineConfig) -> object:
+    """For a fleet that is already serving. A draft that was damaged since must not keep a new replica out."""
+    try:
+        return load(config)
+    except (UserError, OSError) as error:
+        if config.draft in BUILT_IN_DRAFTS:
+            raise
+        reason = first_line(error)
+    return load_without_draft(load, config, reason)  # out here, where the first model has been freed
 
 
 def keep_grpc_on_loopback() -> None:
@@ -72,11 +85,18 @@ class Replica:
         set_log_level(log_level)
         self._cluster, self._decodes, self._pool = cluster, decodes, pool
         self._client = await ReportClient.connect(address)
-        self._engine = Supervisor(load_connector if cluster.prefill_replicas else load_engine, engine)
+        self._name = serve.get_replica_context().replica_id.unique_id
+        # Asked before the draft is read, so that a reload which comes during the load is not missed.
+        self._state = await self._client.send(Report(self._name, decodes, None, []))
+        self._reloaded, self._reported = Reloaded(self._state.reloads), asyncio.Event()
+        load = load_connector if cluster.prefill_replicas else load_engine
+        self._engine = Supervisor(partial(load_late, load) if self._state.has_served else load, engine)
         self._outbox = BatchQueue[ReportItem]()
         self._sent = asyncio.Event()  # set once what is in the outbox now has reached the front end
         self._loaded = asyncio.Event()
-        self._tasks = [asyncio.create_task(work) for work in (self._run_engine(), self._send_reports())]
+        self._tasks = [
+            asyncio.create_task(run()) for run in (self._run_engine, self._send_reports, self._follow_reloads)
+        ]
         for task in self._tasks:
             task.add_done_callback(lambda _: os._exit(1))  # its requests go elsewhere, and Serve starts another
         await self._loaded.wait()
@@ -138,8 +158,12 @@ class Replica:
             self._prefixes.add(names)
         return min(receipt.cached_tokens, len(request.prompt) - cached)
 
-    def _on_ready(self, info: ModelInfo) -> None:
+    def _use(self, info: ModelInfo) -> None:
+        """A new engine or a new draft starts with an empty prefix cache."""
         self._info, self._prefixes = info, Prefixes(info.kv_pages * info.page_tokens)
+
+    def _on_ready(self, info: ModelInfo) -> None:
+        self._use(info)
         self._outbox.put(info)
         self._loaded.set()
 
@@ -151,15 +175,27 @@ class Replica:
             await self._sent.wait()
             await asyncio.sleep(0 if self._loaded.is_set() else EXIT_DELAY_S)
 
+    async def _follow_reloads(self) -> None:
+        """Each is tried once, so that a draft which kills the engine is not read again and again."""
+        while await self._reported.wait():
+            self._reported.clear()
+            if self._engine.ready and (reloads := self._state.reloads) > self._reloaded.reloads:
+                try:
+                    self._use(await self._engine.replace_draft(ReplaceDraft(None, None)))
+                    self._reloaded = Reloaded(reloads)
+                except UserError as error:
+                    self._reloaded = Reloaded(reloads, str(error))
+
     async def _send_reports(self) -> None:
         """Send one report at a time, which keeps them in order."""
-        name = serve.get_replica_context().replica_id.unique_id
         with suppress(OSError, EOFError):
             while True:
                 items = await self._outbox.take()
                 sent, self._sent = self._sent, asyncio.Event()
-                await self._client.send(Report(name, self._decodes, self._info if self._engine.ready else None, items))
+                info = self._info if self._engine.ready else None
+                self._state = await self._client.send(Report(self._name, self._decodes, info, items, self._reloaded))
                 sent.set()
+                self._reported.set()
         await asyncio.sleep(EXIT_DELAY_S)  # the front end is leaving, and Ray would report this exit as a crash
 
 

@@ -2,11 +2,13 @@
 
 Each request is one call through Serve, so that Serve sees each replica's load and death. Tokens do not return through
 those calls, since a message through Ray costs milliseconds. A replica sends one report a step, on a socket of its own.
+The answer to each report says how often the draft has been reloaded, so a reload finds every replica, however late.
 """
 
 import asyncio
 import secrets
 import socket
+import struct
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Generic, NamedTuple, TypeVar
@@ -20,10 +22,20 @@ T = TypeVar("T")
 
 HEARTBEAT_S = 1.0  # a replica is never silent for longer
 HANDSHAKE_S = 10.0  # for a caller to give the key
-ACK = b"."
+ACK = struct.Struct("!Q?")  # a `FleetState`
 
 # An attempt's id with its output, a step's figures, a newly started engine, or why none could start.
 ReportItem = tuple[str, Output | Exception] | StepStats | ModelInfo | UserError
+
+
+class FleetState(NamedTuple):
+    reloads: int = 0  # of the draft, that have been asked for
+    has_served: bool = False
+
+
+class Reloaded(NamedTuple):
+    reloads: int = 0  # the `FleetState`'s, when this replica last began to read the draft
+    error: str | None = None  # why it kept its old one
 
 
 class Report(NamedTuple):
@@ -31,6 +43,7 @@ class Report(NamedTuple):
     decodes: bool  # False in the prefill pool
     info: ModelInfo | None  # None while its engine is down
     items: list[ReportItem]
+    reloaded: Reloaded = Reloaded()
 
 
 class BatchQueue(Generic[T]):
@@ -66,6 +79,7 @@ class ReportServer:
     def __init__(self, host: str) -> None:
         self._socket = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self.address = Address(host, self._socket.getsockname()[1], secrets.token_bytes(32))
+        self.state = FleetState()
         self._reports = BatchQueue[Report]()
         self._callers: set[asyncio.StreamWriter] = set()
 
@@ -90,7 +104,7 @@ class ReportServer:
                 while data := await reader.read(1 << 16):
                     for report in unpacker.feed(data):
                         self._reports.put(report)
-                        caller.write(ACK)
+                        caller.write(ACK.pack(*self.state))
         finally:
             self._callers.remove(caller)
             caller.close()
@@ -108,7 +122,7 @@ class ReportClient:
         writer.write(address.key)
         return cls(reader, writer)
 
-    async def send(self, report: Report) -> None:
+    async def send(self, report: Report) -> FleetState:
         """Returns once the front end has it."""
         self._writer.write(pack(report))
-        await self._reader.readexactly(len(ACK))
+        return FleetState(*ACK.unpack(await self._reader.readexactly(ACK.size)))

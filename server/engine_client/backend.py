@@ -27,3 +27,6 @@ class Backend(Protocol):
 
     async def replace_draft(self, order: ReplaceDraft) -> ModelInfo:
         """Raise `UserError` if the old draft stays."""
+
+    def replica_drafts(self) -> dict[str, str | None]:
+        """Each replica's draft in words, or None while it loads. One engine has no replicas."""

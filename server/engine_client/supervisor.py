@@ -84,6 +84,9 @@ class Supervisor:
             raise UserError(reply.error if reply else "the engine is restarting")
         return reply.info
 
+    def replica_drafts(self) -> dict[str, str | None]:
+        return {}
+
     async def _live_once(self, build: Callable[[], object]) -> UserError | None:
         """Run one process until it dies. Return why, if it never got as far as serving."""
         self._failure: UserError | None = None

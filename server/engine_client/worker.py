@@ -50,8 +50,14 @@ def load_without_draft(load: Callable[[EngineConfig], Any], config: EngineConfig
     """Restart with lookup, when the draft's files no longer load. The config still names them, for a later reload."""
     engine = load(replace(config, draft="lookup"))
     words = f"lookup, since the draft {config.draft} did not load: {reason}"
-    engine.config, engine.info = config, replace(engine.info, draft=words, remedy=None)
+    inner = unwrapped(engine)
+    inner.config, inner.info = config, replace(inner.info, draft=words, remedy=None)
     return engine
+
+
+def unwrapped(engine: Any) -> "Engine":
+    """Beside a prefill pool, the engine is inside a `KVConnector`."""
+    return getattr(engine, "engine", engine)
 
 
 def work(channel: Channel) -> None:
@@ -97,7 +103,7 @@ def serve(engine: "Engine", tap: Tap | None, channel: Channel) -> NoReturn:
                 channel.send(Problem(text))
         for message in chain.from_iterable(channel.drain(wait=resting)):
             if isinstance(message, ReplaceDraft):  # the front end sends one at a time
-                swap = DraftSwap(engine, message)
+                swap = DraftSwap(unwrapped(engine), message)
             else:
                 intake.take(message)
         if swap and swap.ready:

@@ -12,7 +12,7 @@ from draftwood.spec.outputs import Output, Step
 from draftwood.spec.parallel.kv_transfer import Export, Exported, Import, KVPayload, PageData
 from draftwood.spec.parallel.leader import MirroredCache
 from draftwood.spec.parallel.page_data import read_pages, write_pages
-from draftwood.spec.scheduling.request import Request
+from draftwood.spec.scheduling.request import ModelInfo, Request
 from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.verify_kernels.batch import PAGE_TOKENS
 
@@ -21,12 +21,19 @@ class KVConnector:
     def __init__(self, engine: Engine) -> None:
         if engine.model.recurrences:
             raise UserError(f"{engine.model.checkpoint.name} has recurrent layers, so it cannot run in a cluster")
-        self.engine, self.info, self.pool, self.grammars = engine, engine.info, engine.pool, engine.grammars
+        self.engine, self.pool, self.grammars = engine, engine.pool, engine.grammars
         self.exports: dict[str, Export] = {}
         self.receipts: list[Output] = []
-        self.caches = engine.caches
-        shapes = [(cache.data.dtype, len(cache.data), *cache.data.shape[2:]) for cache in self.caches]
-        self.layout = repr((self.info.backend, engine.config.tensor_parallel_size, shapes))
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.engine.info
+
+    @property
+    def layout(self) -> str:
+        """It may change when the draft is replaced."""
+        shapes = [(cache.data.dtype, len(cache.data), *cache.data.shape[2:]) for cache in self.engine.caches]
+        return repr((self.info.backend, self.engine.config.tensor_parallel_size, shapes))
 
     @property
     def idle(self) -> bool:
@@ -58,7 +65,7 @@ class KVConnector:
     @torch.inference_mode()
     def pack(self, request: Export) -> KVPayload:
         pages, parts = self.pool.known_pages(Sequence(request, self.info)), list[PageData]()
-        for cache in self.caches:
+        for cache in self.engine.caches:
             parts.append(read_pages(cache, pages))
             if isinstance(cache, MirroredCache):
                 cache.ranks.order("read", pages)
@@ -74,7 +81,7 @@ class KVConnector:
         known = len(sequence.pages)
         if known < count and self.pool.grow(sequence, count):
             pages, parts = sequence.pages[known:], (part[:, known:] for part in request.payload.parts)
-            for cache in self.caches:
+            for cache in self.engine.caches:
                 write_pages(cache, pages, next(parts))
                 for channel in cache.ranks.channels if isinstance(cache, MirroredCache) else []:
                     channel.send(("write", (pages, next(parts))))

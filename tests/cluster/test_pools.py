@@ -26,6 +26,14 @@ def test_a_transfer_is_not_billed_as_a_cache_hit_or_made_twice(server):
     assert server.metric("draftwood:transferred_tokens_total") == before + 400
 
 
+def test_a_reload_reaches_both_pools_and_transfers_go_on(server, single):
+    drafts = server.http.post("/draft/reload").json()["replicas"]
+    assert ["reloaded" in words for words in drafts.values()] == [True, True]
+    request, before = body(10, prompt_tokens=400), server.metric("draftwood:transferred_tokens_total")
+    assert stream(server, request) == stream(single, request)
+    assert server.metric("draftwood:transferred_tokens_total") == before + 400 and FAILED not in server.log()
+
+
 def test_a_dead_pool_leaves_prompts_to_be_prefilled_locally(server, single):
     (actor,) = processes(server, ":prefill")
     actor.kill()

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from draftwood.server.cluster.reports import Report, ReportClient, ReportServer
+from draftwood.server.cluster.reports import FleetState, Report, ReportClient, ReportServer
 from draftwood.spec.outputs import Output
 
 
@@ -10,14 +10,15 @@ def report(sender, tokens):
     return Report(sender, True, None, [("request", Output("request", tokens))])
 
 
-def test_a_report_is_in_the_queue_once_it_is_sent():
+def test_a_report_is_in_the_queue_once_it_is_sent_and_gets_the_fleets_state():
     async def main():
         report_server = ReportServer("127.0.0.1")
         async with report_server.open() as queue:
             senders = {name: await ReportClient.connect(report_server.address) for name in "ab"}
             reports = [report("a", [1]), report("b", list(range(200_000))), report("a", [2])]
-            for each in reports:
-                await senders[each.sender].send(each)
+            for count, each in enumerate(reports):
+                report_server.state = FleetState(count, True)
+                assert await senders[each.sender].send(each) == (count, True)
             assert await queue.take() == reports
 
     asyncio.run(main())
