@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install wheel serve test test-real test-triton test-cluster test-exchange test-formats test-gateways soak lint fuzz
+.PHONY: install wheel serve test test-real test-triton test-cluster test-exchange test-formats test-gateways test-wheel soak lint fuzz
 
 install: $(INSTALLED)
 
@@ -16,13 +16,16 @@ $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard verify_ke
 # In dist/, with the kernels of every instruction set, so that it runs on other CPUs of this architecture.
 wheel:
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	DRAFTWOOD_NATIVE=0 $(BIN)/pip wheel --no-deps --wheel-dir dist $(ARGS) .
+	DRAFTWOOD_NATIVE=0 $(BIN)/pip wheel --no-deps --wheel-dir dist .
 
 serve: $(INSTALLED)
 	$(BIN)/draftwood serve $(MODEL) --quantize int8 $(ARGS)
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-wheel: $(INSTALLED) wheel
+	WHEEL_TESTS=1 $(BIN)/pytest tests/release $(ARGS)
 
 # SmolLM3-3B's real weights: a 6 GB download, and 14 GB of memory for transformers' float32 copy.
 test-real: $(INSTALLED)

@@ -4,7 +4,7 @@
 #     draftwood --quantize int8 --allowed-hosts localhost
 # Inside, the server listens on every address, so only that last flag makes it refuse foreign hosts. Add any service
 # name to it, or leave it out and pass -e DRAFTWOOD_API_KEY.
-# This file has not been built yet.
+# No Docker engine has built this file yet; docs/install.md says which steps have been checked.
 FROM python:3.11-bookworm AS build
 # For a GPU, pass --build-arg TORCH_INDEX=https://pypi.org/simple, and run with --gpus all.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu

@@ -163,8 +163,8 @@ def request_in(columns: Json) -> tuple[str, Json]:
 
 
 def option(name: str, cell: Any) -> Any:
-    """A table holds numbers, lists and objects as text."""
+    """A table holds numbers, lists and objects as text. pandas writes 12 as 12.0 in a column that has gaps."""
     with suppress(ValueError, RecursionError):
         if isinstance(cell, str) and (name not in TEXT_OPTIONS or (name == "stop" and cell.startswith('["'))):
-            return json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
-    return cell
+            return json.loads(cell.lower() if cell.lower() in ("true", "false") else cell.removesuffix(".0"))
+    return int(cell) if isinstance(cell, float) and cell.is_integer() else cell

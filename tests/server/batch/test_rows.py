@@ -104,7 +104,7 @@ def test_requests_are_read_however_they_were_saved(batch, data):
     ("name", "text", "expected"),
     [
         ("a.txt", "One\n\nTwo, three\n", [("row-1", "S|One"), ("row-2", "S|Two, t")]),
-        ("a.csv", "id;Prompt;max_tokens;answer\n7;One;3;x\n8;Two;;y\n", [("7", "S|O"), ("8", "S|Two")]),
+        ("a.csv", "id;Prompt;max_tokens;answer\n7;One;3.0;x\n8;Two;;y\n", [("7", "S|O"), ("8", "S|Two")]),
         ("a.yaml", "- prompt: One\n  system: Own\n", [("row-1", "Own|One")]),
         (
             "a.jsonl",
