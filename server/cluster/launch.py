@@ -75,7 +75,7 @@ def join_ray(address: str) -> None:
 def launch(cluster: ClusterConfig, engine: EngineConfig, name: str) -> Backend:
     """Call this on the main thread, before signal handlers are set. `name` tells servers on one cluster apart."""
     if not (find_spec("ray") and find_spec("starlette")):
-        raise UserError("replicas need Ray Serve; install draftwood with its extra, as draftwood[cluster]")
+        raise UserError("replicas need Ray Serve; install draftwood's `cluster` extra, as draftwood[cluster]")
     if ":" in engine.device:
         raise UserError("Ray gives each replica its GPUs, so use --device cuda, and CUDA_VISIBLE_DEVICES to choose")
     pin_commits(engine)
