@@ -13,10 +13,12 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from draftwood.spec.errors import UserError
 
@@ -32,10 +34,11 @@ DEFAULT_GB, KEPT_FREE_BYTES = 20, 2 * GB
 FORMAT_VERSION = 1  # part of every name, so releases that differ leave each other's entries alone
 OURS = re.compile(r"[a-z]+-[0-9a-f]{32}\.draftwood(\.\w+\.partial)?")
 CHECKSUM_BYTES = 16
-READ_BYTES = 256 << 10  # summed while they are still in the processor's cache
+PIECE_BYTES, THREADS = 4 << 20, 4  # one thread alone cannot use up the memory's bandwidth
 SCANS = 32  # how often the folder is listed while it fills from empty
 
 Buffer = Any  # contiguous: bytes, a memoryview or a numpy array
+Sources = Callable[[], Iterable[Buffer]]
 
 
 def cache_root() -> Path | None:
@@ -54,13 +57,33 @@ def limit_bytes() -> int:
     raise UserError(f"DRAFTWOOD_CACHE_GB must be a number of gigabytes, or 0 for no cache, not {text!r}")
 
 
+@cache
+def say_once(message: str) -> None:
+    log.info("%s", message)
+
+
+def size_of(parts: Sequence[Buffer]) -> int:
+    return sum(memoryview(part).nbytes for part in parts)
+
+
 def entry_name(kind: str, *sources: Buffer) -> str:
     """`kind` is one lower-case word. `sources` hold everything that decides the entry's bytes."""
-    digest = new_digest(bytes([FORMAT_VERSION]))
-    for source in sources:
-        digest.update(memoryview(source).nbytes.to_bytes(8))
-        digest.update(source)
-    return f"{kind}-{digest.hexdigest()}.draftwood"
+    sizes = [memoryview(source).nbytes for source in sources]
+    return f"{kind}-{checksum(f'{FORMAT_VERSION} {sizes}', sources).hex()}.draftwood"
+
+
+def checksum(label: str, parts: Sequence[Buffer], file: BinaryIO | None = None) -> bytes:
+    """Of the label and the parts' bytes. With a file, each piece is first read from it, and summed while it is warm."""
+    views = [memoryview(part).cast("B") for part in parts if size_of([part])]
+    pieces = [view[at : at + PIECE_BYTES] for view in views for at in range(0, len(view), PIECE_BYTES)]
+
+    def digest(piece: memoryview, offset: int) -> bytes:
+        return new_digest(piece[: os.preadv(file.fileno(), [piece], offset)] if file else piece).digest()
+
+    offsets = list(accumulate(map(len, pieces), initial=0))
+    with ThreadPoolExecutor(THREADS) as pool:
+        digests = (pool.map if offsets[-1] > 2 * PIECE_BYTES else map)(digest, pieces, offsets)
+        return new_digest(label.encode() + b"".join(digests)).digest()
 
 
 class DiskCache:
@@ -72,20 +95,24 @@ class DiskCache:
         self._used: set[str] = set()
         self._room_bytes, self._writable = 0, True
 
-    def fill(
-        self, kind: str, sources: Callable[[], Iterable[Buffer]], parts: Sequence[Buffer], make: Callable[[], object]
-    ) -> None:
-        """Give `parts` the bytes that `make` once wrote to them from the same `sources`, or else call it."""
+    def get(self, kind: str, sources: Sources, make: Callable[[], Buffer]) -> Buffer:
+        """What `make` once returned from the same `sources`, or else returns now."""
+        if self.root is None:
+            return make()
+        if (data := self.read(name := entry_name(kind, *sources()))) is None:
+            self._write_if_unchanged(name, kind, sources, data := make())
+        return data
+
+    def fill(self, kind: str, sources: Sources, parts: Sequence[Buffer], make: Callable[[], object]) -> None:
+        """The same, for a `make` that writes to `parts`."""
         if self.root is None:
             make()
         elif not self.read_into(name := entry_name(kind, *sources()), parts):
             make()
-            # A mapped file may be saved over meanwhile, and then the parts are not what their name says.
-            if self._writable and name == entry_name(kind, *sources()):
-                self.write(name, parts)
+            self._write_if_unchanged(name, kind, sources, *parts)
 
     def read(self, name: str) -> bytearray | None:
-        """An entry of any size."""
+        """An entry that was written as one part, of any size."""
         with suppress(OSError):
             if self.root and (size := (self.root / name).stat().st_size) <= self.limit_bytes:
                 data = bytearray(max(size - CHECKSUM_BYTES, 0))
@@ -97,22 +124,19 @@ class DiskCache:
         if self.root is None:
             return False
         self._used.add(name)
-        views, checksum = [memoryview(part).cast("B") for part in parts], new_digest(name.encode())
-        pieces = [view[at : at + READ_BYTES] for view in views for at in range(0, len(view), READ_BYTES)]
         try:
-            file = (self.root / name).open("rb")
+            file = (self.root / name).open("rb", buffering=0)
         except OSError:
             return False
         with file, suppress(OSError):
             if os.fstat(file.fileno()).st_uid in (os.geteuid(), 0):  # in a shared folder, anyone could plant one
-                for piece in pieces:
-                    checksum.update(piece[: file.readinto(piece)])
-                if file.read(CHECKSUM_BYTES + 1) == checksum.digest():
+                file.seek(size_of(parts))
+                if file.read(CHECKSUM_BYTES + 1) == checksum(name, parts, file):
                     with suppress(OSError):  # a read-only folder still serves
                         os.utime(file.fileno())
                     return True
-        for piece in pieces:
-            piece[:] = bytes(len(piece))
+        for part in parts:
+            memoryview(part).cast("B")[:] = bytes(size_of([part]))
         return False
 
     def write(self, name: str, parts: Sequence[Buffer]) -> None:
@@ -122,21 +146,22 @@ class DiskCache:
         self._used.add(name)
         try:
             self.root.mkdir(0o700, parents=True, exist_ok=True)
-            self._reserve(self.root, sum(memoryview(part).nbytes for part in parts) + CHECKSUM_BYTES)
+            self._reserve(self.root, size_of(parts) + CHECKSUM_BYTES)
             handle, unfinished = tempfile.mkstemp(".partial", f"{name}.", self.root)  # only its owner can read it
             try:
                 with open(handle, "wb") as file:
-                    checksum = new_digest(name.encode())
-                    for part in parts:
-                        checksum.update(part)
-                        file.write(part)
-                    file.write(checksum.digest())
+                    file.writelines([*parts, checksum(name, parts)])
                 os.replace(unfinished, self.root / name)
             finally:
                 Path(unfinished).unlink(missing_ok=True)
         except OSError as error:
             self._writable = False
-            log.info("nothing more is cached in %s: %s", self.root, error.strerror or error)
+            say_once(f"nothing more is cached in {self.root}: {error.strerror or error}")
+
+    def _write_if_unchanged(self, name: str, kind: str, sources: Sources, *parts: Buffer) -> None:
+        """A source may have been saved over meanwhile, and then the parts are not what their name says."""
+        if self._writable and name == entry_name(kind, *sources()):
+            self.write(name, parts)
 
     def _reserve(self, root: Path, size: int) -> None:
         if size > self._room_bytes:

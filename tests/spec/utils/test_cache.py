@@ -21,6 +21,7 @@ def root(tmp_path, monkeypatch):
     monkeypatch.setenv("DRAFTWOOD_CACHE_ROOT", str(tmp_path / "cache"))
     monkeypatch.setenv("DRAFTWOOD_CACHE_GB", str(4.5 * SIZE / GB))
     monkeypatch.setattr(cache, "KEPT_FREE_BYTES", SIZE)
+    monkeypatch.setattr(cache, "PIECE_BYTES", 300)
     monkeypatch.setattr(cache, "log", logging.getLogger(__name__))
     return tmp_path / "cache"
 
@@ -36,7 +37,7 @@ def data(number):
 def store(*numbers):
     job = DiskCache()
     for number in numbers:
-        job.write(name(number), [data(number)[:10], data(number)[10:]])
+        job.write(name(number), [data(number)])
 
 
 def held(root):
