@@ -18,10 +18,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from draftwood.evals.load.client import Endpoint, Job, Sample
 from draftwood.evals.load.clients import run_jobs
+from draftwood.server.engine_client import worker
 from draftwood.server.settings import KEY_VARIABLE
 from draftwood.spec.errors import UserError
 
 MODEL_NAME = "measured"
+POLL_S = 0.05
 DIRECT = build_opener(ProxyHandler({}))
 
 
@@ -55,6 +57,15 @@ class LocalServer:
         """The tokens and the steps of all answers so far. A first token comes with its prompt, and is left out."""
         tokens = self.metric("vllm:generation_tokens_total") - self.metric("vllm:request_success_total")
         return tokens, tokens - self.metric("vllm:spec_decode_num_accepted_tokens_total")
+
+    def restart_engine(self) -> None:
+        """Kill the engine's process, and wait for the next one."""
+        restarts = self._log.read_text().count("the engine is back")
+        next(child for child in self._process.children() if worker.__name__ in child.cmdline()).kill()
+        while self._log.read_text().count("the engine is back") == restarts:
+            if self._process.status() == psutil.STATUS_ZOMBIE:
+                raise UserError(f"the engine did not restart:\n{self._log.read_text().strip()}")
+            time.sleep(POLL_S)
 
     def learning_log(self) -> list[str]:
         return re.findall(r"learning: (.*)", self._log.read_text())
@@ -103,7 +114,7 @@ def local_server(flags: Sequence[str]) -> Iterator[LocalServer]:
             while not (found := re.search(r"listening on (\S+)", log.read_text())):
                 if process.poll() is not None:
                     raise UserError(f"the server did not start:\n{log.read_text().strip()}")
-                time.sleep(0.2)
+                time.sleep(POLL_S)
             yield LocalServer(process.pid, found[1], key, log)
         finally:
             process.terminate()

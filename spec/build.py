@@ -1,6 +1,10 @@
 """Putting an engine together around a loaded model: size the KV pool, time the steps, warm up."""
 
+import json
 import logging
+import platform
+import secrets
+import time
 from collections.abc import Sequence
 
 import torch
@@ -16,13 +20,14 @@ from draftwood.spec.runners.base import Runner
 from draftwood.spec.runners.cuda_graph.build import graph_runner
 from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
 from draftwood.spec.runners.eager import EagerRunner
-from draftwood.spec.scheduling.costs import StepCosts, varied_tokens, work_curve
+from draftwood.spec.scheduling.costs import PROBE_BUDGET_S, StepCosts, varied_tokens, work_curve
 from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.spec.scheduling.request import ModelInfo, Request
 from draftwood.spec.speculation.controller import Controller
 from draftwood.spec.speculation.draft_model import DraftModel
 from draftwood.spec.speculation.drafter import Drafter
 from draftwood.spec.speculation.drafter_set import DrafterSet
+from draftwood.spec.utils.cache import DiskCache, entry_name
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch, Rows
 from draftwood.verify_kernels.cpu.machine import free_memory_bytes
 
@@ -32,6 +37,7 @@ GB = 1 << 30
 CPU_POOL_BYTES = 2 * GB  # by default, or one whole context if that is more
 SNAPSHOTS = 32  # of recurrent states, beside those of the running sequences
 GPU_HEADROOM_BYTES = 3 * GB  # for activations, logits and graphs
+CHECKED_ROWS, QUICKER = (1, 2, 4, 6, 8), 1.2  # a pass that is so many times quicker refutes cached timings
 
 
 def context_length(config: EngineConfig, checkpoint: Checkpoint) -> int:
@@ -111,7 +117,7 @@ def assemble(
     progress.info("timing steps and warming up")
     engine = Engine(config, info, make_runner(config, model, drafters, draft, max_len), draft)
     if max_len > 8:
-        list(engine.run([Request(id="warm-up", prompt=[0] * 4, max_tokens=4, ignore_eos=True)]))
+        list(engine.run([Request(id="warm-up", prompt=[0] * 4, max_tokens=3, ignore_eos=True)]))
     return engine
 
 
@@ -121,10 +127,30 @@ def make_runner(
     if model.kernels.graphs and model.can_capture and not config.eager:
         graphed_model = LeaderGraphs if isinstance(model, LeaderModel) else GraphedModel
         return graph_runner(config, model, drafters, draft, max_len, graphed_model)
-    costs = StepCosts.measure(
-        lambda rows, keys, _: dummy_pass(model, rows, keys), max(max_len, 16), work=work_curve(model.architecture)
-    )
+    costs = step_costs(config, model, max(max_len, 16))
     return EagerRunner(model, Controller(DrafterSet(drafters), costs, config.tree_rows, config.tree_width), draft)
+
+
+def step_costs(config: EngineConfig, model: Model, max_len: int) -> StepCosts:
+    """Timings that were slow to take are cached. They are only a first guess, and never reach the output.
+
+    One pass checks them. Noise only adds time, so if it is much quicker, they were taken on a busy machine.
+    """
+    shape, cache, work = model.architecture, DiskCache(), work_curve(model.architecture)
+    about = platform.node(), model.kernels.name, model.checkpoint.name, shape.layers, shape.weights_read(1), max_len
+    settings = config.quantize, config.dtype, config.kv_cache_dtype, config.tensor_parallel_size
+    if saved := cache.read(name := entry_name("costs", ascii([about, settings]).encode())):
+        curve, *key_prices = json.loads(saved)
+        costs, start_s = StepCosts(dict(curve), *key_prices, work=work), time.perf_counter()
+        dummy_pass(model, rows := secrets.choice(CHECKED_ROWS), 0)
+        if QUICKER * (time.perf_counter() - start_s) > costs.seconds(rows):
+            return costs
+    start_s = time.perf_counter()
+    costs = StepCosts.measure(lambda rows, keys, _: dummy_pass(model, rows, keys), max_len, work=work)
+    if saved or time.perf_counter() - start_s > PROBE_BUDGET_S:
+        curve = list(zip(costs.knots[:-1], costs.curve_s[:-1], strict=True))
+        cache.write(name, [json.dumps([curve, costs.key_s, costs.row_key_s]).encode()])
+    return costs
 
 
 def dummy_pass(model: Model, rows: int, keys: int, prompt: bool = False) -> None:

@@ -33,9 +33,10 @@ class Eagle3Config:
     qk_norm: bool = False  # over each head, as in Qwen3
 
     def rope(self, name: str) -> Rope:
-        from transformers import LlamaConfig
+        from transformers import Qwen3Config  # its RoPE is Llama's, whose config takes a second longer to import
 
-        return Rope.of(LlamaConfig(head_dim=self.head_dim, rope_parameters=dict(self.rope_parameters)), name)
+        settings = {"rope_parameters": dict(self.rope_parameters), "max_position_embeddings": 2048}
+        return Rope.of(Qwen3Config(head_dim=self.head_dim, **settings), name)
 
     def shapes(self) -> Shapes:
         """The shape of each weight, except the embedding and the output layer, which a head may borrow."""

@@ -1,17 +1,37 @@
 """The embedding and output rows of a grafted head, which are its donor's and would be too large to store whole."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.utils.cache import DiskCache
+from draftwood.verify_kernels.identity import identity
 from draftwood.verify_kernels.interface import Kernels, Pick
 from draftwood.verify_kernels.reference import ReferenceKernels
 
 CHUNK_ROWS = 1024
 
 Tables = tuple[Tensor, Tensor]  # the embedding and the output rows, on the host
+
+
+def projected_rows(source: Tensor, projection: Tensor, kernels: Kernels, quantize: str) -> Tensor:
+    """On a CPU this takes seconds of every start, so it is cached."""
+    whole = torch.empty(len(source), len(projection), dtype=torch.bfloat16)
+
+    def make() -> None:
+        project = kernels.linear(projection, quantize=quantize)
+        for rows, projected in zip(source.split(CHUNK_ROWS), whole.split(CHUNK_ROWS), strict=True):
+            projected.copy_(project(kernels.gather(Pick(rows.to(kernels.device), None))))
+
+    if kernels.device.type == "cpu" and quantize != "none":  # training asks for exact rows, of many projections
+        sources = partial(identity, [source, projection, kernels.name, quantize])
+        DiskCache().fill("graft", sources, [whole.view(torch.uint8).numpy()], make)
+    else:
+        make()
+    return whole
 
 
 @dataclass(frozen=True)
@@ -29,10 +49,7 @@ class TokenMap:
         kernels = kernels or ReferenceKernels()
 
         def table(source: Tensor, projection: Tensor, own_rows: Tensor) -> Tensor:
-            project = kernels.linear(projection, quantize=quantize)
-            whole = torch.empty(len(source), len(projection), dtype=torch.bfloat16)
-            for rows, projected in zip(source.split(CHUNK_ROWS), whole.split(CHUNK_ROWS), strict=True):
-                projected.copy_(project(kernels.gather(Pick(rows.to(kernels.device), None))))
+            whole = projected_rows(source, projection, kernels, quantize)
             return whole.index_copy_(0, self.tokens, own_rows.bfloat16())
 
         embedding = table(target.embedding(), self.embed_proj, self.rows)

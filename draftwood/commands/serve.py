@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 
@@ -24,7 +24,7 @@ from draftwood.server.settings import CaptureTraffic, ServerConfig
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.datasets.traffic import TrafficWriter
 from draftwood.spec.errors import UserError
-from draftwood.spec.text.tokenizer import Tokenizer
+from draftwood.spec.text.snapshot import TokenizerSnapshot
 from draftwood.spec.utils.sources import pin_commits, tokenizer_source
 from draftwood.training.learning.folder import LearnFolder
 from draftwood.training.learning.host import LearningHost, open_tap
@@ -78,9 +78,12 @@ def open_capture(args: argparse.Namespace, engine: EngineConfig) -> Iterator[Cap
 def pickled_tokenizer(args: argparse.Namespace, engine: EngineConfig, spawned: Spawned | None) -> bytes:
     """transformers' `AutoTokenizer` imports torch, which would cost the front end 235 MB, and what it returns does not.
 
-    So the engine's process loads it, or with replicas a process that ends at once.
+    So unless it is cached, the engine's process loads it, or with replicas a process that ends at once.
     """
+
+    def elsewhere(job: Callable[[], bytes]) -> bytes:
+        with nullcontext(spawned) if spawned else head_start() as process:
+            return process.run(job)
+
     template = args.chat_template, bool(args.allow_special_tokens), args.default_chat_template_kwargs
-    load = partial(Tokenizer.load, tokenizer_source(engine), *template)
-    with nullcontext(spawned) if spawned else head_start() as process:
-        return process.run(load)
+    return TokenizerSnapshot.of(tokenizer_source(engine), *template, run=elsewhere).pickled

@@ -45,8 +45,8 @@ class Spawned(NamedTuple):
     process: subprocess.Popen[bytes]
     socket: socket.socket
 
-    def run(self, errand: Callable[[], object]) -> bytes:
-        """Block until the process has called `errand`, and return the result's pickle. Only before it is started."""
+    def run(self, errand: Callable[[], bytes]) -> bytes:
+        """Block until the process has called `errand`, and return the result. Only before it is started."""
         channel = Channel(self.socket)
         try:
             channel.send(Errand(hub.commits, errand))

@@ -2,7 +2,7 @@
 
 To the engine goes a `Start`, then lists of `Request`s, `Abort`s and `ReplaceDraft`s. Back come `ModelInfo` or a
 `UserError`, then one `Step` a step, a `Refusal` for each request that it would not add, a `DraftReplaced` for each
-`ReplaceDraft`, and any `Problem` of its tap. An `Errand` may go before the `Start`, and gets its result's pickle or a
+`ReplaceDraft`, and any `Problem` of its tap. An `Errand` may go before the `Start`, and gets its result or a
 `UserError`.
 """
 
@@ -31,7 +31,7 @@ class Tap(Protocol):
 
 class Errand(NamedTuple):
     commits: dict[Any, Any]
-    run: Callable[[], Any]
+    run: Callable[[], bytes]
 
 
 class Start(NamedTuple):

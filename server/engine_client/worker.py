@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import pickle
 import select
 import signal
 import socket
@@ -28,8 +27,9 @@ from draftwood.verify_kernels.errors import UnsupportedError
 if TYPE_CHECKING:
     from draftwood.spec.engine import Engine
 
-SLOW_IMPORTS = ("draftwood.build_engine", "transformers.models.auto.configuration_auto", "transformers.activations")
+SLOW_IMPORTS = ("draftwood.build_engine", "transformers.models.auto.configuration_auto")
 POLL_S = 0.002  # while a thread compiles a grammar or reads a draft
+LULL_S = 2.0  # with no request, after which the tokenizer is made ready for grammars
 
 
 def load_engine(config: EngineConfig) -> "Engine":
@@ -39,10 +39,9 @@ def load_engine(config: EngineConfig) -> "Engine":
 
     engine = build_engine(config)
     target, kernels = engine.model.checkpoint, engine.model.kernels
-    gains_by_int8 = kernels.draft_quantize == "int8" and config.quantize == "none" and not target.quantization.method
-    weight_bits = 8 * kernels.dtype.itemsize if gains_by_int8 else None
+    rounded = config.quantize != "none" or target.quantization.method or target.has_blocks
+    weight_bits = 8 * kernels.dtype.itemsize if kernels.draft_quantize == "int8" and not rounded else None
     engine.info = replace(engine.info, remedy=remedy(config, target), weight_bits=weight_bits)
-    engine.grammars.prepare()
     return engine
 
 
@@ -64,7 +63,7 @@ def work(channel: Channel) -> None:
     try:
         while isinstance(start := channel.receive(), Errand):
             hub.commits.update(start.commits)
-            channel.send(pickle.dumps(start.run()))
+            channel.send(start.run())
         hub.commits.update(start.commits)
         engine = start.build()
         progress.debug("the engine's process has built %s", engine.info)
@@ -93,9 +92,12 @@ def serve(engine: "Engine", tap: Tap | None, channel: Channel) -> NoReturn:
     def message_arrives(within_s: float) -> bool:
         return bool(select.select([channel.link], [], [], within_s)[0])
 
-    intake, swap = Intake(engine, tap), None
+    intake, swap, prepared = Intake(engine, tap), None, False
     while True:
         resting = engine.idle and not intake.pending and swap is None
+        if resting and not prepared and not message_arrives(0 if tap else LULL_S):  # a tap needs every lull
+            engine.grammars.prepare()
+            prepared = True
         if tap:
             if resting:
                 tap.use_idle_time(message_arrives)

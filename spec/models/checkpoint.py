@@ -21,6 +21,7 @@ from draftwood.spec.models.gguf.config import read_config, read_generation, read
 from draftwood.spec.models.gguf.tensors import Place, list_places
 from draftwood.spec.models.quantization import PACKED_NAMES, Quantization
 from draftwood.spec.models.tensor_names import by_our_names, cannot_matter, list_tensors
+from draftwood.spec.text.snapshot import TokenizerSnapshot
 from draftwood.spec.text.tokenizer import Tokenizer
 from draftwood.spec.utils.files import read_json
 from draftwood.spec.utils.gguf_file import read_gguf
@@ -274,13 +275,17 @@ class Checkpoint:
         return {name: value for name, value in vars(self).items() if name != "held_tables"}
 
     @cached_property
+    def tokenizer_snapshot(self) -> TokenizerSnapshot:
+        return TokenizerSnapshot.of(self.tokenizer_folder)
+
+    @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.load(self.tokenizer_folder)
+        return self.tokenizer_snapshot.open()
 
     @property
     def eos_tokens(self) -> frozenset[int]:
         """Chat fine-tunes often change only the tokenizer's EOS, so it counts beside the configs'."""
-        tokens = {*self.generation.eos_tokens, self.tokenizer.hf.eos_token_id}
+        tokens = {*self.generation.eos_tokens, self.tokenizer_snapshot.eos_token}
         return frozenset(token for token in tokens if token is not None and 0 <= token < self.architecture.vocab_size)
 
     @property

@@ -28,7 +28,9 @@ def say(text, step=3, pause_ms=0, **options):
 
 
 class ScriptedEngine:
-    grammars = SimpleNamespace(compile=lambda grammar, prefix: None)  # a script follows no grammar
+    grammars = SimpleNamespace(
+        compile=lambda grammar, prefix: None, prepare=lambda: None
+    )  # a script follows no grammar
 
     def __init__(self, config):
         gate = Path(os.environ.get(GATE_VARIABLE, os.devnull))
