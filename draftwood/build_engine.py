@@ -12,6 +12,7 @@ from draftwood.spec.build import assemble, context_length
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.engine import Engine
 from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.models.lora_modules import read_loras
 from draftwood.spec.models.model import Model, load_model
 from draftwood.spec.parallel.leader import LeaderModel
 from draftwood.verify_kernels.backends import load_kernels
@@ -21,10 +22,16 @@ from draftwood.verify_kernels.backends import load_kernels
 def build_engine(config: EngineConfig) -> Engine:
     checkpoint = Checkpoint.from_config(config)
     dtype = checkpoint.architecture.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+    adapters, max_len = read_loras(config, checkpoint), context_length(config, checkpoint)
     if config.tensor_parallel_size > 1:
-        return attach_drafters(config, LeaderModel(config, checkpoint, dtype, context_length(config, checkpoint)))
-    kernels = load_kernels(config.backend, config.device, dtype, config.threads)
-    return attach_drafters(config, load_model(checkpoint, kernels, context_length(config, checkpoint), config.quantize))
+        model: Model = LeaderModel(config, checkpoint, dtype, max_len)
+    else:
+        kernels = load_kernels(config.backend, config.device, dtype, config.threads)
+        model = load_model(checkpoint, kernels, max_len, config.quantize)
+    if adapters:
+        model.add_loras(adapters)
+    del adapters  # the layers have their own copies, and the KV pool is sized from what is free
+    return attach_drafters(config, model)
 
 
 def attach_drafters(config: EngineConfig, target: Model) -> Engine:

@@ -113,6 +113,7 @@ def assemble(
         page_tokens=PAGE_TOKENS,
         backend=model.kernels.name,
         draft=words,
+        loras=model.loras,
     )
     progress.info("timing steps and warming up")
     engine = Engine(config, info, make_runner(config, model, drafters, draft, max_len), draft)

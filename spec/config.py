@@ -1,7 +1,11 @@
 """The engine's settings. Importing this does not import torch."""
 
+import json
 import math
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from draftwood.spec.errors import UserError
 
@@ -18,12 +22,40 @@ MAX_LOOKUP_MEMORY = 1 << 24
 POSITIVE = ("threads", "kv_cache_gb", "max_model_len", "max_num_seqs", "max_step_rows", "max_token_latency_ms")
 
 
+@dataclass(frozen=True)
+class LoraModule:
+    name: str  # what a request gives as its `model`
+    path: str  # a hub name or a folder
+    base_model_name: str | None = None  # its `parent` in the list of models
+
+    def __post_init__(self) -> None:
+        for value in (self.name, self.path, *filter(None, [self.base_model_name])):
+            if not (isinstance(value, str) and value.strip() and value.isprintable()):
+                raise UserError(f"in lora_modules, each name and path must be a line of text, not {value!r}")
+
+    @classmethod
+    def parse(cls, given: str | Mapping[str, Any]) -> "LoraModule":
+        """Either of vLLM's spellings."""
+        try:
+            if isinstance(given, str) and not given.lstrip().startswith("{"):
+                return cls(*given.split("=", 1))
+            return cls(**json.loads(given) if isinstance(given, str) else given)
+        except (TypeError, ValueError, RecursionError) as error:
+            if isinstance(error, UserError):
+                raise
+            raise UserError(f'lora_modules takes NAME=PATH or {{"name": ..., "path": ...}}, not {given!r}') from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     model: str = DEFAULT_MODEL  # a hub name or a folder, of a checkpoint or a peft adapter
     revision: str | None = None  # the model's branch, tag or commit on the hub
     tokenizer: str | None = None  # a hub name or a folder, in place of the model's own tokenizer
     base_model: str | None = None  # what an adapter is merged into, in place of the model that it names
+    lora_modules: tuple[LoraModule, ...] = ()  # adapters that share the model, unmerged
+    enable_lora: bool | None = None  # vLLM needs it beside `lora_modules`, and here only False means anything
+    max_loras: int | None = None  # the most adapters in one step
+    max_lora_rank: int | None = None  # an adapter of a higher rank is refused
     generation_config: str = "auto"  # vllm ignores the checkpoint's sampling defaults
     draft: str = "auto"  # auto, off, lookup, or the name or folder of a draft
     quantize: str = "none"
@@ -49,12 +81,16 @@ class EngineConfig:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise UserError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
-        for name in (*POSITIVE, "tree_rows", "tree_width", "tensor_parallel_size"):
+        for name in (*POSITIVE, "tree_rows", "tree_width", "tensor_parallel_size", "max_loras", "max_lora_rank"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise UserError(f"{name} must be above 0, not {value}")
         if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
             raise UserError(f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}")
         if not 0 <= self.lookup_memory <= MAX_LOOKUP_MEMORY:
             raise UserError(f"lookup_memory must be from 0 to {MAX_LOOKUP_MEMORY} tokens, not {self.lookup_memory}")
+        if twice := [name for name, count in Counter(own.name for own in self.lora_modules).items() if count > 1]:
+            raise UserError(f"lora_modules has two adapters named {twice[0]}")
+        if self.lora_modules and self.enable_lora is False:
+            raise UserError("lora_modules names adapters, but enable_lora is off")
         if (self.tree_rows or 0) > 64:
             raise UserError(f"tree_rows must be at most 64, not {self.tree_rows}")

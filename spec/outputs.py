@@ -1,7 +1,7 @@
 """What comes out of the engine. Plain data that crosses processes; importing this does not import torch."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 TARGET = "target"  # the source of a token that no drafter had put in the tree
 SOURCES = (TARGET, "head", "model", "lookup", "prediction", "memory", "grammar")  # the built-in ones
@@ -12,6 +12,15 @@ class Logprobs(NamedTuple):
 
     logprob: float  # of the token that stands there
     top: list[tuple[int, float]]  # (token, logprob), best first
+
+
+class LoraInfo(NamedTuple):
+    """An adapter that an engine serves beside its model."""
+
+    id: int  # from 1, since 0 is the model alone
+    digest: str  # of its name and weights
+    eos_tokens: frozenset[int]  # these two are from its generation config, over the model's
+    sampling_defaults: dict[str, Any]
 
 
 class TraceNode(NamedTuple):

@@ -4,7 +4,7 @@ The residual stream and logits are float32. Between two kernels, activations hav
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -163,6 +163,25 @@ class Pick(NamedTuple):
     norm: Norm | None = None
 
 
+class LoraWeights(NamedTuple):
+    """It adds `b @ a @ x` to a layer's outputs from `first_output` on, after the norm and before the activation."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank]
+    first_output: int = 0
+
+
+Loras = Mapping[int, Sequence[LoraWeights]]  # one layer's, by the id of each adapter that changes it
+
+
+@dataclass
+class LoraMapping:
+    """Which adapter each row has, in the pass that is running. A model's adapted layers share one."""
+
+    count: int = 0  # adapters have the ids from 1 to this, and 0 is the base alone
+    ids: Tensor | None = None  # [rows], int64, on the device. None if no row has an adapter
+
+
 class RowOp(Protocol):
     """An operation on each row by itself."""
 
@@ -173,6 +192,14 @@ class RowOp(Protocol):
 class Linear(RowOp, Protocol):
     def replace_rows(self, rows: Sequence[int], weight: Tensor) -> None:
         """Overwrite, in place, the weights of some outputs of an ungated layer. `weight` is [len(rows), inputs]."""
+
+    def add_loras(self, mapping: LoraMapping, loras: Loras) -> None:
+        """Once, before the layer is part of a `Stack`."""
+
+
+class Experts(RowOp, Protocol):
+    def add_loras(self, mapping: LoraMapping, gate_ups: Sequence[Loras], downs: Sequence[Loras]) -> None:
+        """As a `Linear`'s, for the two layers of each expert."""
 
 
 class Mixer(Protocol):
@@ -307,7 +334,7 @@ class Kernels(Protocol):
 
     def experts(
         self, spec: ExpertsSpec, router: Linear, weights: Iterable[ExpertWeights], quantize: str = "none"
-    ) -> RowOp:
+    ) -> Experts:
         """A mixture of experts, with a float32 result. Of equal scores, the lower expert wins."""
 
     def gated_delta(self, spec: GatedDeltaSpec, slots: int) -> Recurrence: ...

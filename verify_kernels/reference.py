@@ -1,7 +1,7 @@
 """The slow, plain float32 back end that defines what the others must compute."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 
@@ -23,6 +23,8 @@ from draftwood.verify_kernels.interface import (
     GatedDeltaSpec,
     Linear,
     LogitsLayout,
+    LoraMapping,
+    Loras,
     Norm,
     Pick,
     Ranking,
@@ -119,14 +121,27 @@ class ReferenceLinear:
     bias: Tensor | None
     norm: Norm | None
     activation: Activation | None
+    mapping: LoraMapping = field(default_factory=LoraMapping)
+    loras: Loras = field(default_factory=dict)
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        y = F.linear(rms_norm(x, self.norm), self.weight, self.bias)
+        y = F.linear(x := rms_norm(x, self.norm), self.weight, self.bias)
+        if (ids := self.mapping.ids) is not None:
+            for index, parts in self.loras.items():
+                for a, b, first in parts:
+                    y[:, first : first + len(b)] += x @ a.T @ b.T * (ids == index)[:, None]
         y = activate(y, self.activation) if self.activation else y
         return y if add_to is None else add_to.add_(y)
 
     def replace_rows(self, rows: Sequence[int], weight: Tensor) -> None:
         self.weight[list(rows)] = weight.to(self.weight)
+
+    def add_loras(self, mapping: LoraMapping, loras: Loras) -> None:
+        self.mapping = mapping
+        self.loras = {
+            index: [part._replace(a=part.a.to(self.weight), b=part.b.to(self.weight)) for part in parts]
+            for index, parts in loras.items()
+        }
 
 
 @dataclass
@@ -142,6 +157,14 @@ class ReferenceExperts:
     spec: ExpertsSpec
     router: Linear
     layers: list[tuple[ReferenceLinear, ReferenceLinear]]
+    mapping: LoraMapping = field(default_factory=LoraMapping)
+    own_mapping: LoraMapping = field(default_factory=LoraMapping)  # of one expert's rows
+
+    def add_loras(self, mapping: LoraMapping, gate_ups: Sequence[Loras], downs: Sequence[Loras]) -> None:
+        self.mapping = mapping
+        for (gate_up, down), *loras in zip(self.layers, gate_ups, downs, strict=True):
+            gate_up.add_loras(self.own_mapping, loras[0])
+            down.add_loras(self.own_mapping, loras[1])
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         spec, logits = self.spec, self.router(x)
@@ -152,6 +175,7 @@ class ReferenceExperts:
         y = torch.zeros_like(x) if add_to is None else add_to
         for (gate_up, down), weight in zip(self.layers, torch.cat([weights, shared], 1).T, strict=True):
             rows = weight.nonzero()[:, 0]
+            self.own_mapping.ids = None if self.mapping.ids is None else self.mapping.ids[rows]
             y.index_add_(0, rows, weight[rows, None] * down(gate_up(x[rows])))
         return y
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from draftwood.evals.gpu.attention import attention_rows, flex
 from draftwood.evals.gpu.engine import engine_rows, ranks_rows
 from draftwood.evals.gpu.kernels import kernel_rows
-from draftwood.evals.gpu.layers import experts_rows, gated_delta_rows
+from draftwood.evals.gpu.layers import experts_rows, gated_delta_rows, lora_rows
 from draftwood.evals.gpu.simulated import PUBLISHED_TOKENS_PER_STEP
 from draftwood.evals.gpu.steps import transformers_rows, verify_rows
 from draftwood.evals.gpu.tiles import attention_tile_rows, product_tile_rows, prompt_tile_rows
@@ -49,6 +49,7 @@ TABLES = (
     Table("single kernels", kernel_rows, "Each is beside the same work unquantised, spread evenly or unfiltered."),
     Table("experts", experts_rows, f"One layer. {FLOOR.format('the experts that some row chose')}"),
     Table("gated delta", gated_delta_rows, "One layer. A tree's time includes the commit of its path."),
+    Table("adapters", lora_rows, "One block with adapters of rank 16 on every projection, beside one with none."),
     Table("attention tiles", attention_tile_rows, TILES),
     Table("product tiles", product_tile_rows, "Start-up also times most of these, and uses the quickest."),
     Table("prompt tiles", prompt_tile_rows, TILES),

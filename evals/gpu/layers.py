@@ -1,4 +1,4 @@
-"""The layers that Llama lacks, in decoding steps and on a prompt."""
+"""The layers that Llama lacks, and adapters, in decoding steps and on a prompt."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -6,13 +6,16 @@ from functools import partial
 import torch
 
 from draftwood.evals.gpu.clock import kernel_s, read_rate
-from draftwood.evals.gpu.random_model import Case, random_weight
+from draftwood.evals.gpu.random_model import Case, RandomCheckpoint, random_lora, random_weight
 from draftwood.evals.gpu.workload import Workload
 from draftwood.evals.results import Record
 from draftwood.evals.selftest.roofline import QUANTISED_BITS
+from draftwood.spec.models.model import Model
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, Batch, upload
 from draftwood.verify_kernels.interface import ExpertsSpec, ExpertWeights, GatedDeltaSpec, Kernels, Norm
 from draftwood.verify_kernels.triton.experts import TritonExperts
+
+ADAPTERS, RANK = 8, 16
 
 
 def experts_layer(kernels: Kernels, work: Workload) -> TritonExperts:
@@ -65,3 +68,20 @@ def gated_delta_rows(kernels: Kernels, work: Workload) -> Iterator[Record]:
     for sequences, rows in work.layer_rows:
         seconds = kernel_s(gated_delta_step(kernels, work, sequences, rows), kernels.device, work.repeats)
         yield {"sequences": sequences, "rows": rows, "us": 1e6 * seconds, "us/row": 1e6 * seconds / (sequences * rows)}
+
+
+@torch.inference_mode()
+def lora_rows(kernels: Kernels, work: Workload) -> Iterator[Record]:
+    checkpoint = RandomCheckpoint.shaped(work.model | {"num_hidden_layers": 1, "vocab_size": 256}, kernels.device)
+    cases = [Case(*size, 0) for size in work.lora_rows]
+    base, adapted = (Model(checkpoint, kernels, max(case.rows for case in cases), work.quantize) for _ in range(2))
+    adapted.add_loras([random_lora(1 + at, checkpoint.architecture, RANK, kernels.device) for at in range(ADAPTERS)])
+    for model in (base, adapted):
+        model.allocate(max(case.pages for case in cases))
+    for case in cases:
+        batch, rows = Batch.of(case.trees(range(case.pages)), kernels.device), case.sequences * case.rows
+        adapted.use_loras([row // case.rows % ADAPTERS + 1 for row in range(rows)])
+        x = torch.randn(rows, checkpoint.architecture.hidden_size, device=kernels.device)
+        base_s, own_s = (kernel_s(partial(m.stack, x, x, batch), kernels.device, work.repeats) for m in (base, adapted))
+        times = {"us": 1e6 * own_s, "base_us": 1e6 * base_s, "ratio": own_s / base_s}
+        yield {"sequences": case.sequences, "rows": case.rows, "adapters": min(case.sequences, ADAPTERS), **times}

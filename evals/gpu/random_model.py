@@ -4,6 +4,7 @@ import random
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,12 +15,16 @@ from draftwood.drafts.eagle3.config import Eagle3Checkpoint, new_config
 from draftwood.drafts.model_free.ngram import NgramDrafter
 from draftwood.evals.selftest.kernels import random_tree
 from draftwood.spec.build import assemble
-from draftwood.spec.config import EngineConfig
+from draftwood.spec.config import EngineConfig, LoraModule
 from draftwood.spec.engine import Engine
+from draftwood.spec.models.architecture import Architecture
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.families import architecture_of
 from draftwood.spec.models.generation_config import GenerationConfig
+from draftwood.spec.models.layers.lora import LoraAdapter
+from draftwood.spec.models.layers.mlp import MLPConfig
 from draftwood.spec.models.model import Model
+from draftwood.spec.outputs import LoraInfo
 from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.spec.speculation.draft_model import DraftModel
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, Rows
@@ -98,6 +103,22 @@ def random_head(target: Checkpoint, device: torch.device | str = "cpu") -> Eagle
     config = new_config(arch, rope_theta=1e4, max_positions=2048)
     weights = {name: random_weight(name, shape, torch.device(device)) for name, shape in config.shapes().items()}
     return Eagle3Checkpoint(name="random", config=config, weights=weights, vocabulary=torch.arange(arch.vocab_size))
+
+
+def random_lora(index: int, shape: Architecture, rank: int, device: torch.device | str = "cpu") -> LoraAdapter:
+    """Of every projection in the attention and the dense feed-forward parts."""
+    dense = (part for _, mlp in shape.blocks if isinstance(mlp, MLPConfig) for part in (mlp.gate, mlp.up, mlp.down))
+    parts = [*(part for mixer in shape.attentions.values() for part in (*mixer.inputs, mixer.out)), *dense]
+    name, weight = f"lora{index}", partial(random_weight, device=torch.device(device))
+    weights = {
+        own.weight: (
+            weight(name + own.weight, (rank, own.shape[1])),
+            weight(own.weight + name, (own.shape[0], rank)),
+            0.3,
+        )
+        for own in parts
+    }
+    return LoraAdapter(LoraModule(name, name), "random", weights, LoraInfo(index, name, frozenset(), {}))
 
 
 def drafting_engine(config: EngineConfig, model: Model, draft: DraftModel) -> Engine:

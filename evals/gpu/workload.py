@@ -35,6 +35,7 @@ class Workload:
     experts: tuple[int, int, int, int] = (128, 8, 2048, 768)  # Qwen3-30B-A3B's routed, chosen, hidden and inner
     gated_delta: tuple[int, int, int, int] = (16, 32, 128, 128)  # Qwen3-Next's key heads, heads and their two sizes
     layer_rows: tuple[tuple[int, int], ...] = ((1, 1), (1, 16), (64, 1), (64, 4), (1, 2048))  # sequences, and of each
+    lora_rows: tuple[tuple[int, int], ...] = ((1, 1), (1, 16), (8, 1), (8, 8), (64, 1), (64, 8), (1, 2048))
     trainer_steps: int = 20
     example: tuple[int, int] = (128, 256)  # the tokens of a prompt and of its answer, for the trainer
     recipe_changes: tuple[str, ...] = ()
@@ -60,6 +61,7 @@ INTERPRETED = Workload(  # for Triton's interpreter, which shows that the tables
     experts=(4, 2, 32, 32),
     gated_delta=(1, 2, 16, 16),
     layer_rows=((2, 2),),
+    lora_rows=((2, 2),),
     example=(4, 8),
     recipe_changes=("batch_tokens=16",),
     repeats=1,

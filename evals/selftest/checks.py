@@ -13,6 +13,7 @@ from draftwood.evals.selftest.layers import (
     delta_prompts_error,
     experts_error,
     gated_delta_error,
+    lora_error,
     norm_error,
 )
 from draftwood.verify_kernels.interface import GELU_TANH, Activation, Kernels
@@ -61,6 +62,10 @@ def checks(kernels: Kernels) -> Iterator[Check]:
     yield Check("int8 experts", 2 * QUANTISING["int8"] + rounding, partial(experts, 13, quantize="int8"))
     yield Check("experts on a prompt", rounding, partial(experts, 300, 1))
     yield Check("fp8 experts on a prompt", 2 * QUANTISING["fp8"] + rounding, partial(experts, 150, quantize="fp8"))
+    lora = partial(lora_error, kernels)
+    yield Check("adapters, several in a step", rounding, lambda: max(lora(13, "qkv"), lora(70, "gate")))
+    yield Check("adapters on a prompt, beside int8", QUANTISING["int8"] + rounding, partial(lora, 300, "down", "int8"))
+    yield Check("adapters of experts", rounding, partial(experts, 3, 1, ranks=(8, 16)))
     yield Check("gated delta, its trees and commit", rounding, partial(gated_delta_error, kernels))
     yield Check("gated delta on prompts", rounding, partial(delta_prompts_error, kernels))
     yield Check("sampling and ranking", 0.0, partial(sampling_error, kernels))

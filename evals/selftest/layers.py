@@ -1,6 +1,7 @@
 """The layers that Llama lacks, beside the reference. A function returns its error: 0 is a perfect match."""
 
 import random
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -16,6 +17,9 @@ from draftwood.verify_kernels.interface import (
     ExpertWeights,
     GatedDeltaSpec,
     Kernels,
+    LoraMapping,
+    Loras,
+    LoraWeights,
     Norm,
     Recurrence,
 )
@@ -32,10 +36,57 @@ def norm_error(kernels: Kernels, rows: int = 13, width: int = 200) -> float:
     return relative_error(run(kernels), run(REFERENCE))
 
 
-def experts_error(
-    kernels: Kernels, rows: int, shared: int = 0, activation: Activation = SILU, quantize: str = "none"
+def random_loras(ranks: Sequence[int], parts: Sequence[int], inputs: int) -> Loras:
+    """A rank of 0 leaves the layer alone, and the adapter with the id 2 leaves its first part alone if it has more."""
+    return {
+        index: [
+            LoraWeights(torch.randn(rank, inputs) / inputs**0.5, torch.randn(size, rank) / rank**0.5, sum(parts[:at]))
+            for at, size in enumerate(parts)
+        ][index == 2 and len(parts) > 1 :]
+        for index, rank in enumerate(ranks, 1)
+        if rank
+    }
+
+
+def lora_error(
+    kernels: Kernels,
+    rows: int,
+    role: str,
+    quantize: str = "none",
+    ranks: Sequence[int] = (16, 3, 0, 16),
+    inputs: int = 600,
 ) -> float:
-    """With a shared expert, the softmax is over all the others. Without, it is over the chosen, which have biases."""
+    """Short runs of rows take each adapter or none. `role` is the layer's place in a model: qkv, gate or down."""
+    torch.manual_seed(rows)
+    parts = {"qkv": [136, 40, 24], "gate": [200, 200], "down": [200]}[role]
+    weight, loras = (
+        (torch.randn(sum(parts), inputs) / inputs**0.5).to(kernels.dtype),
+        random_loras(ranks, parts, inputs),
+    )
+    bias, norm = torch.randn(200) if role == "qkv" else None, None if role == "down" else random_norm(inputs)
+    ids = torch.randint(len(ranks) + 1, [rows]).repeat_interleave(torch.randint(1, 7, [rows]))[:rows]
+    x, residual = torch.randn(rows, inputs), torch.randn(rows, 200) / 8
+
+    def run(on: Kernels, scheme: str) -> Tensor:
+        layer = on.linear(weight, bias, norm=moved(norm, on.device), gated=role == "gate", quantize=scheme)
+        layer.add_loras(LoraMapping(len(ranks), ids.to(on.device)), loras)
+        return layer(x.to(on.device), residual.to(on.device, copy=True) if role == "down" else None)
+
+    return relative_error(run(kernels, quantize), run(REFERENCE, "none"))
+
+
+def experts_error(
+    kernels: Kernels,
+    rows: int,
+    shared: int = 0,
+    activation: Activation = SILU,
+    quantize: str = "none",
+    ranks: Sequence[int] = (),
+) -> float:
+    """With a shared expert, the softmax is over all the others. Without, it is over the chosen, which have biases.
+
+    `ranks` are those of adapters, as in `lora_error`.
+    """
     torch.manual_seed(rows)
     spec, hidden, inner = ExpertsSpec(6, 2, not shared, shared, activation), 160, 72
 
@@ -46,9 +97,13 @@ def experts_error(
     weights = [ExpertWeights(weight(2 * inner, hidden), weight(hidden, inner), *own) for own in biases]
     router = torch.eye(spec.routed + bool(shared), hidden)  # so that no rounding changes a row's experts
     x = torch.randn(rows, hidden).to(kernels.dtype).float()
+    loras = [[random_loras(ranks, *shape) for _ in weights] for shape in (([inner] * 2, hidden), ([hidden], inner))]
+    ids = torch.randint(len(ranks) + 1, [rows])
 
     def run(on: Kernels, scheme: str) -> Tensor:
-        return on.experts(spec, on.linear(router, fp32_output=True), weights, scheme)(x.to(on.device))
+        layer = on.experts(spec, on.linear(router, fp32_output=True), weights, scheme)
+        layer.add_loras(LoraMapping(len(ranks), ids.to(on.device)), *loras)
+        return layer(x.to(on.device))
 
     return relative_error(run(kernels, quantize), run(REFERENCE, "none"))
 

@@ -3,7 +3,7 @@
 import torch
 
 from draftwood.drafts.eagle3.model import Eagle3Model
-from draftwood.evals.gpu.random_model import LLAMA_8B, Case, RandomCheckpoint, random_head
+from draftwood.evals.gpu.random_model import LLAMA_8B, Case, RandomCheckpoint, random_head, random_lora
 from draftwood.spec.models.model import load_model
 from draftwood.spec.runners.cuda_graph.build import compile_penalties, dummy_inputs
 from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
@@ -47,6 +47,8 @@ def step_models(kernels: TritonKernels) -> None:
         settings = LLAMA_8B | {"num_hidden_layers": 1, "dtype": kernels.dtype} | family
         checkpoint = RandomCheckpoint.shaped(settings, kernels.device)
         model = load_model(checkpoint, kernels, MAX_LEN, quantize)
+        if family is NORMED and quantize != "none":
+            model.add_loras([random_lora(1, checkpoint.architecture, 16, kernels.device)])
         head = Eagle3Model(random_head(checkpoint, kernels.device), model, MAX_LEN, "none")
         for part in (model, head):
             part.allocate(MAX_LEN, kv_dtype)

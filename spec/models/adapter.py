@@ -103,14 +103,18 @@ class Adapter:
         return weight + self.added[name].view(weight.shape) if name in self.added else weight
 
 
-def read_adapter(folder: Path, name: str, base: Base) -> Adapter:
-    """Every tensor of the adapter must have a place in the base, and one at least must change it."""
+def read_settings(folder: Path, name: str) -> dict[str, Any]:
     settings = {key: value for key, value in read_json(folder / ADAPTER_CONFIG).items() if not NOTES.fullmatch(key)}
-    architecture = base.architecture
     if key := next((key for key in UNMERGEABLE if settings.get(key)), None):
         raise UserError(f"the adapter {name} uses {key}, which is not supported")
     if settings.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
         raise UserError(f"the adapter {name} has the task_type {settings['task_type']}, which does not generate text")
+    return settings
+
+
+def read_adapter(folder: Path, name: str, base: Base) -> Adapter:
+    """Every tensor of the adapter must have a place in the base, and one at least must change it."""
+    settings, architecture = read_settings(folder, name), base.architecture
     try:
         tensors = read_tensors(folder)
         if broken := [key for key, tensor in tensors.items() if not tensor.float().isfinite().all()]:
@@ -127,7 +131,7 @@ def read_adapter(folder: Path, name: str, base: Base) -> Adapter:
         if not changes_anything(adapter, base):
             raise ValueError(f"it changes nothing in the text model of {base.name}")
     except Exception as error:  # peft, safetensors and pickle each have their own
-        raise UserError(f"cannot merge the adapter {name}: {one_line(error)[:300]}") from None
+        raise UserError(f"cannot load the adapter {name}: {one_line(error)[:300]}") from None
     return adapter
 
 

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from draftwood.spec.errors import UserError, one_line
 from draftwood.spec.models.architecture import Architecture
 from draftwood.spec.models.layers.loader import WeightLoader
-from draftwood.spec.models.layers.weights import RMSNorm
-from draftwood.spec.models.model import Model, Tokens
+from draftwood.spec.models.layers.lora import LoraSet
+from draftwood.spec.models.layers.weights import Projection, RMSNorm
+from draftwood.spec.models.model import LoraIds, Model, Tokens
 from draftwood.spec.models.tensor_names import cannot_matter
 from draftwood.verify_kernels.batch import Batch, Rows
 from draftwood.verify_kernels.codes import widened
@@ -260,15 +261,25 @@ class GeneralModel(Model):
             quantize = loader.sensitive_quantize if is_output else loader.quantize
             bias = None if module.bias is None else module.bias.clone()
             linear = self.kernels.linear(weight, bias, quantize=quantize, fp32_output=is_output)
-            self.model.set_submodule(name, OurLinear(linear, weight))
+            self.model.set_submodule(
+                name, OurLinear(loader.adaptable(linear, Projection.whole(name, *weight.shape)), weight)
+            )
+
+    def adapt_tables(self, loras: LoraSet) -> None:
+        """The output layer is among the swapped ones. As in peft, an embedding's own scale applies to its update."""
+        table = self.model.get_input_embeddings()
+        scale = float(getattr(table, "embed_scale", 1.0))
+        if adapted := loras.embedding(self.kernels, self.architecture.embedding, *table.weight.shape, scale):
+            table.register_forward_hook(lambda _, ids, x: adapted(ids[0][0], x[0].float())[None].to(x.dtype))
 
     def allocate(self, pages: int, kv_dtype: str = "auto", state_slots: int = 1) -> None:
         self.allocate_caches(pages, kv_dtype, state_slots)
         self.attentions = [self.attention(layer, spec) for layer, spec in enumerate(self.architecture.specs)]
 
     def __call__(
-        self, tokens: Tokens, batch: Batch, aux_layers: Collection[int] = ()
+        self, tokens: Tokens, batch: Batch, aux_layers: Collection[int] = (), lora_ids: LoraIds = None
     ) -> tuple[Tensor, dict[int, Tensor]]:
+        self.use_loras(lora_ids)
         attentions = iter(self.attentions)
         self.next_attention = lambda qkv, spec: next(attentions)(qkv, batch)
         ids = torch.as_tensor(tokens, device=self.kernels.device)
@@ -281,8 +292,9 @@ class GeneralModel(Model):
             return forward(*args, **options)
         return self.output_type(last_hidden_state=self.known_hidden[None])
 
-    def lm_head(self, hidden: Tensor) -> Tensor:
+    def lm_head(self, hidden: Tensor, lora_ids: LoraIds = None) -> Tensor:
         """Models scale or cap their logits in their own `forward`, so that runs, with the decoder's result given."""
+        self.use_loras(lora_ids)
         self.known_hidden = hidden
         try:
             return self.model(input_ids=hidden.new_zeros(1, len(hidden), dtype=torch.int64)).logits[0].contiguous()

@@ -11,7 +11,10 @@ from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.layers import Layer
 from draftwood.spec.models.layers.gated_delta import GatedDeltaLayer
 from draftwood.spec.models.layers.loader import WeightLoader
-from draftwood.verify_kernels.batch import Batch
+from draftwood.spec.models.layers.lora import AdaptedEmbedding, LoraAdapter, LoraSet
+from draftwood.spec.models.layers.weights import Projection
+from draftwood.spec.outputs import LoraInfo
+from draftwood.verify_kernels.batch import Batch, upload
 from draftwood.verify_kernels.codes import Table, widened
 from draftwood.verify_kernels.interface import (
     Attention,
@@ -20,6 +23,7 @@ from draftwood.verify_kernels.interface import (
     GatedDeltaSpec,
     Kernels,
     KVCache,
+    LoraMapping,
     Pick,
     Recurrence,
     Sublayer,
@@ -28,6 +32,7 @@ from draftwood.verify_kernels.interface import (
 progress = logging.getLogger("draftwood.progress")
 
 Tokens = Tensor | list[int]
+LoraIds = Tensor | list[int] | None  # each row's adapter, or 0 for the base alone
 
 
 def load_model(checkpoint: Checkpoint, kernels: Kernels, max_len: int, quantize: str = "none") -> "Model":
@@ -41,12 +46,14 @@ class Model:
     recurrences: list[Recurrence]
     state_slots: int
     can_capture = True  # whether a pass may go in a CUDA graph
+    adapted_embedding: AdaptedEmbedding | None = None
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, max_len: int, quantize: str = "none") -> None:
         self.checkpoint, self.kernels, self.architecture = checkpoint, kernels, checkpoint.architecture
         progress.info("loading the weights of %s", checkpoint.name)
         self.load(loader := WeightLoader(checkpoint, kernels, max_len, quantize))
         checkpoint.check_all_used()
+        self.lora_hooks, self.lora_mapping, self.loras = loader.lora_hooks, LoraMapping(), dict[str, LoraInfo]()
         for outcome, count in loader.outcomes.items():
             progress.info("%d quantised layers: %s", count, outcome)
 
@@ -66,6 +73,26 @@ class Model:
             None if scale == 1 else torch.full([architecture.hidden_size], scale, device=kernels.device)
         )
         self.layers = [(mixer.load(loader), mlp.load(loader)) for mixer, mlp in architecture.blocks]
+
+    def add_loras(self, adapters: Sequence[LoraAdapter]) -> None:
+        """Once, before `allocate`. A row then takes the adapter that `lora_ids` gives it."""
+        loras = LoraSet(adapters, self.checkpoint.name)
+        for hook in self.lora_hooks:
+            hook(loras)
+        self.adapt_tables(loras)
+        loras.check_all_used()
+        self.lora_mapping, self.loras = loras.mapping, {own.module.name: own.info for own in adapters}
+
+    def adapt_tables(self, loras: LoraSet) -> None:
+        shape = self.architecture
+        output = Projection.whole(shape.lm_head, shape.vocab_size, shape.hidden_size)
+        self.output_layer.add_loras(loras.mapping, loras.of(output))
+        self.adapted_embedding = loras.embedding(self.kernels, shape.embedding, *output.shape, shape.embedding_scale)
+
+    def use_loras(self, lora_ids: LoraIds) -> None:
+        if isinstance(lora_ids, list):
+            lora_ids = upload(lora_ids, self.kernels.device) if any(lora_ids) else None
+        self.lora_mapping.ids = lora_ids
 
     @property
     def cache(self) -> KVCache:
@@ -111,20 +138,23 @@ class Model:
         return self.recurrences[-1]
 
     def __call__(
-        self, tokens: Tokens, batch: Batch, aux_layers: Collection[int] = ()
+        self, tokens: Tokens, batch: Batch, aux_layers: Collection[int] = (), lora_ids: LoraIds = None
     ) -> tuple[Tensor, dict[int, Tensor]]:
         """The last hidden state, for `lm_head`, and the inputs of `aux_layers`. Each is [rows, hidden].
 
         The layer after the last counts too: its input is the last hidden state.
         """
+        self.use_loras(lora_ids)
         x, last = self.embed(tokens), len(self.layers)
         states = self.stack(x, x, batch, [layer for layer in aux_layers if layer < last])
         return x, (states | {last: x}) if last in aux_layers else states
 
     def embed(self, tokens: Tokens) -> Tensor:
-        return self.kernels.gather(Pick(self.embedding, tokens), scale=self.embedding_scale)
+        x = self.kernels.gather(Pick(self.embedding, tokens), scale=self.embedding_scale)
+        return self.adapted_embedding(tokens, x) if self.adapted_embedding else x
 
-    def lm_head(self, hidden: Tensor) -> Tensor:
+    def lm_head(self, hidden: Tensor, lora_ids: LoraIds = None) -> Tensor:
+        self.use_loras(lora_ids)
         logits, cap = self.output_layer(hidden), self.architecture.logit_soft_cap
         return self.kernels.soft_cap(logits, cap) if cap else logits
 

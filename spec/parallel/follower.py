@@ -13,6 +13,8 @@ import torch.distributed as dist
 
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
+from draftwood.spec.models.layers.lora import LoraAdapter
+from draftwood.spec.models.model import LoraIds
 from draftwood.spec.parallel.graphs import FollowerGraphs
 from draftwood.spec.parallel.kv_transfer import PageData
 from draftwood.spec.parallel.page_data import read_pages, write_pages
@@ -44,13 +46,17 @@ class Follower:
         dist.destroy_process_group()
         os._exit(0)
 
+    def add_loras(self, adapters: list[LoraAdapter]) -> None:
+        self.model.add_loras(adapters)
+
     def allocate(self, pages: int, kv_dtype: str) -> None:
         self.model.allocate(pages, kv_dtype)
 
-    def forward(self, sequences: list[Rows]) -> None:
+    def forward(self, sequences: list[Rows], lora_ids: LoraIds) -> None:
         device, count = self.kernels.device, sum(len(rows.trunks) for rows in sequences)
         x = torch.empty(count, self.shard.architecture.hidden_size, device=device)
         dist.broadcast(x, 0)
+        self.model.use_loras(lora_ids)
         self.model.stack(x, x, Batch.of(sequences, device))
 
     def move(self, sources: list[int], targets: list[int]) -> None:

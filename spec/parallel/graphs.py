@@ -62,4 +62,5 @@ class FollowerGraphs(RankGraphs):
 
     def _forward(self, batch_size: int, rows: int, aux_layers: frozenset[int]) -> None:
         dist.broadcast(x := self.hidden[:rows], 0)
+        self.model.use_loras(self.lora_ids(slice(rows)))
         self.model.stack(x, x, self.inputs.batch(batch_size, rows))

@@ -62,6 +62,9 @@ class KVConnector:
         self.receipts = []
         return step
 
+    def layout_of(self, request: Request) -> str:
+        return self.layout + (self.info.loras[request.lora].digest if request.lora else "")
+
     @torch.inference_mode()
     def pack(self, request: Export) -> KVPayload:
         pages, parts = self.pool.known_pages(Sequence(request, self.info)), list[PageData]()
@@ -70,12 +73,12 @@ class KVConnector:
             if isinstance(cache, MirroredCache):
                 cache.ranks.order("read", pages)
                 parts += [channel.receive() for channel in cache.ranks.channels]
-        return KVPayload(self.layout, parts)
+        return KVPayload(self.layout_of(request), parts)
 
     @torch.inference_mode()
     def unpack(self, request: Import) -> int:
-        if request.payload.layout != self.layout:
-            raise RequestError("the pages come from an engine with another KV layout")
+        if request.payload.layout != self.layout_of(request):
+            raise RequestError("the pages come from an engine with another KV layout, or other weights for the adapter")
         sequence, count = Sequence(request, self.info), request.payload.parts[0].shape[1]
         self.pool.share(sequence, self.pool.known_pages(sequence))
         known = len(sequence.pages)

@@ -11,7 +11,8 @@ from torch import Tensor
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
-from draftwood.spec.models.model import Tokens
+from draftwood.spec.models.layers.lora import LoraAdapter
+from draftwood.spec.models.model import LoraIds, Tokens
 from draftwood.spec.parallel.ranks import Ranks
 from draftwood.spec.parallel.shard import Shard, ShardModel, check_ranks
 from draftwood.verify_kernels.backends import find_device, load_kernels
@@ -63,15 +64,20 @@ class LeaderModel(ShardModel):
             raise
         self.checkpoint = checkpoint  # drafts are made for the whole model
 
+    def add_loras(self, adapters: Sequence[LoraAdapter]) -> None:
+        super().add_loras(adapters)  # first, since only this rank can report one that does not fit
+        self.ranks.order("add_loras", adapters)
+
     def allocate(self, pages: int, kv_dtype: str = "auto", state_slots: int = 1) -> None:
         self.ranks.order("allocate", pages, kv_dtype)
         super().allocate(pages, kv_dtype)
         self.caches = [MirroredCache(self.cache, self.ranks, self.cache.data)]
 
     def __call__(
-        self, tokens: Tokens, batch: Batch, aux_layers: Collection[int] = ()
+        self, tokens: Tokens, batch: Batch, aux_layers: Collection[int] = (), lora_ids: LoraIds = None
     ) -> tuple[Tensor, dict[int, Tensor]]:
         if batch.sequences:  # or it lies on the device alone, and the ranks are replaying its graph
-            self.ranks.order("forward", batch.sequences)
+            self.ranks.order("forward", batch.sequences, lora_ids)
+        self.use_loras(lora_ids)
         dist.broadcast(self.embed(tokens), 0)
-        return super().__call__(tokens, batch, aux_layers)
+        return super().__call__(tokens, batch, aux_layers, lora_ids)

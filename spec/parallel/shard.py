@@ -9,6 +9,7 @@ from torch import Tensor
 from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.layers import Layer
+from draftwood.spec.models.layers.lora import LoraSet
 from draftwood.spec.models.model import Model
 from draftwood.verify_kernels.codes import Stored, Table
 from draftwood.verify_kernels.interface import Kernels, RowOp, Sublayer
@@ -69,6 +70,12 @@ class ShardModel(Model):
     def __init__(self, shard: Shard, kernels: Kernels, max_len: int, quantize: str) -> None:
         self.place = shard.rank, shard.ranks
         super().__init__(shard, kernels, max_len, quantize)
+
+    def adapt_tables(self, loras: LoraSet) -> None:
+        if self.place[0]:
+            loras.asked.update(self.architecture.tables)
+        else:
+            super().adapt_tables(loras)
 
     def bind(self, layer: Layer, index: int) -> Sublayer:
         sublayer = super().bind(layer, index)

@@ -112,5 +112,7 @@ def score_prompt(model: Model, sequence: Sequence, hidden: Tensor) -> None:
     end = min(sequence.computed + len(hidden), len(sequence.tokens) - 1)
     for start in range(len(scored), end, SCORED_ROWS):  # after a preemption, some are known already
         stop = min(start + SCORED_ROWS, end)
-        logits = model.lm_head(hidden[start - sequence.computed : stop - sequence.computed])
+        logits = model.lm_head(
+            hidden[start - sequence.computed : stop - sequence.computed], [sequence.lora_id] * (stop - start)
+        )
         scored += score(logits, sequence.tokens[start + 1 : stop + 1], alternatives, model.kernels)

@@ -57,15 +57,18 @@ class EagerRunner:
         """The logits are for the trees' rows, and then for the last row of each chunk that ends a prompt."""
         tokens = [node.token for tree in trees for node in tree.nodes]
         rows, sampled_at = [tree.rows() for tree in trees], list(range(len(tokens)))
+        lora_ids = [tree.sequence.lora_id for tree in trees for _ in tree.nodes]
         for sequence, count in chunks:
+            lora_ids += [sequence.lora_id] * count
             tokens += sequence.tokens[sequence.computed : sequence.computed + count]
             rows.append(Rows.chain(sequence.pages, sequence.computed, count, sequence.state_slot))
             sampled_at += [len(tokens) - 1] * (count == sequence.pending)
         batch = Batch.of(rows, self.kernels.device)
-        hidden, aux_states = self.model(tokens, batch, self.controller.drafter_set.aux_layers)
+        hidden, aux_states = self.model(tokens, batch, self.controller.drafter_set.aux_layers, lora_ids)
         logits = hidden[:0]
         if sampled_at:
-            logits = self.model.lm_head(self.kernels.gather(Pick(hidden, sampled_at)) if chunks else hidden)
+            sampled = self.kernels.gather(Pick(hidden, sampled_at)) if chunks else hidden
+            logits = self.model.lm_head(sampled, [lora_ids[row] for row in sampled_at])
         self.kernels.synchronize()
         return batch, hidden, aux_states, logits
 

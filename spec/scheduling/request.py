@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from draftwood.spec.errors import RequestError
+from draftwood.spec.outputs import LoraInfo
 from draftwood.spec.sampling.params import SamplingParams, ThinkingBudget
 
 MAX_LOGPROBS = 20
@@ -28,6 +29,7 @@ class Request:
     priority: int = 0  # lower goes sooner
     cache_salt: str | None = None  # prefixes are shared only under the same salt
     trace: bool = False  # report each step's tree
+    lora: str | None = None  # the name of one of the engine's adapters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +47,12 @@ class ModelInfo:
     remedy: str | None = None  # for a draft that proves poor: auto, adapt or distill
     weight_bits: int | None = None  # 16 or 32, where int8 weights would be quicker
     prefix_generation: int = 0  # requests never find the prefixes that an earlier generation cached
+    loras: dict[str, LoraInfo] = field(default_factory=dict)  # by name
 
     def check(self, request: Request) -> None:
         """Raise `RequestError` unless the engine can serve this request."""
+        if request.lora is not None and request.lora not in self.loras:
+            raise RequestError("That adapter does not exist.", "model", "model_not_found")
         if not request.prompt:
             raise RequestError("prompt must hold at least one token", "prompt")
         if len(request.prompt) + min(request.max_tokens, 1) > self.max_model_len:

@@ -18,6 +18,7 @@ PROMPT_TOKEN_S = 0.001
 MAX_PRIORITY = 20
 LOOK_PAST = 8  # waiting sequences that may overtake one that does not fit yet
 PATIENCE_S = 30.0  # and for how long past its due time
+LORA_PATIENCE_S = 2.0  # the same for other adapters, past one that waits because of `max_loras`
 STALL = 5.0  # unless a limit is set, prompts may make a step this many times longer for running streams
 STALL_FLOOR_S = 0.15
 LEAST_CHUNK = 4  # prompts make progress under any limit
@@ -122,9 +123,14 @@ class Scheduler:
         return self.pool.grow(sequence, pages_for(len(sequence.tokens) + unseen + 1))
 
     def admit(self) -> None:
-        at, now_s = 0, time.monotonic()
-        while at < min(len(self.waiting), LOOK_PAST) and len(self.running) < self.most_sequences:
+        at, reach, now_s = 0, LOOK_PAST, time.monotonic()
+        loras, loras_wait = {sequence.lora_id for sequence in self.running}, False
+        while at < min(len(self.waiting), reach) and len(self.running) < self.most_sequences:
             sequence = self.waiting[at]
+            if sequence.lora_id and (loras_wait or not self.may_share_a_step(loras | {sequence.lora_id})):
+                loras_wait |= now_s > due_s(sequence) + LORA_PATIENCE_S
+                at, reach = at + 1, reach + 1
+                continue
             known, pages = self.known_pages(sequence), pages_for(len(sequence.tokens) + 1)
             taken = pages - sum(self.pool.holders[page] > 0 for page in known)
             if taken + len(self.running) > self.pool.free:  # leave each running sequence a page to grow into
@@ -137,6 +143,10 @@ class Scheduler:
             self.share_prefix(sequence, known)
             self.pool.grow(sequence, pages)
             insort(self.running, self.waiting.pop(at), key=due_s)
+            loras.add(sequence.lora_id)
+
+    def may_share_a_step(self, lora_ids: set[int]) -> bool:
+        return self.config.max_loras is None or len(lora_ids - {0}) <= self.config.max_loras
 
     def known_pages(self, sequence: Sequence) -> list[int]:
         return [] if sequence.scores_prompt else self.pool.known_pages(sequence)

@@ -27,8 +27,9 @@ class Sequence:
         )
         for token in request.resumed:
             self.sampler.advance(token)
+        self.lora_id, weights = info.loras[request.lora][:2] if request.lora else (0, None)
         # Nothing is shared between sequences unless this is the same.
-        self.scope = hashlib.blake2b(ascii(request.cache_salt).encode(), digest_size=16).digest()
+        self.scope = hashlib.blake2b(ascii((request.cache_salt, weights)).encode(), digest_size=16).digest()
         self.root_key = self.scope + b"%d" % info.prefix_generation  # what its page keys grow from
         self.computed = 0
         self.ended = False  # it has finished or been aborted, though a step in flight may still hold it

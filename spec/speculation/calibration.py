@@ -34,12 +34,14 @@ class Fit:
 class Calibration:
     def __init__(self) -> None:
         self.fits: dict[Hashable, Fit] = {}
-        self.hit_rates: defaultdict[str, float] = defaultdict(lambda: 0.7)  # how often a drafter proposes the token
+        # How often a drafter proposes the token, by adapter: a draft suits some far better than others.
+        self.hit_rates: defaultdict[tuple[str, int], float] = defaultdict(lambda: 0.7)
 
     def rate(self, parent: Node) -> None:
         """Set the chance and path probability of the node's children."""
         children = parent.children.values()
         setting = (
+            parent.tree.sequence.lora_id,
             min(math.ceil(2 * parent.tree.sequence.sampler.metadata.temperature), 3),
             parent.depth > 0,
             *parent.asked,
@@ -74,4 +76,5 @@ class Calibration:
         right = parent.children.get(drawn)
         for name in parent.asked:
             hit = right is not None and name in right.proposals
-            self.hit_rates[name] += 0.03 * (hit - self.hit_rates[name])
+            key = name, parent.tree.sequence.lora_id
+            self.hit_rates[key] += 0.03 * (hit - self.hit_rates[key])

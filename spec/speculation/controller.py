@@ -183,8 +183,9 @@ class Controller:
     def worth_a_pass(self, drafter: Drafter, nodes: list[Node], price: float, floors: dict[Tree, float]) -> list[Node]:
         """The nodes whose expected gain pays for a pass of this drafter, if any do."""
         name = drafter.name
-        hit_rate, gains = self.calibration.hit_rates[name], {}
+        gains = {}
         for node in nodes:
+            hit_rate = self.calibration.hit_rates[name, node.tree.sequence.lora_id]
             covered = max((max(child.proposals.values()) for child in node.children.values()), default=0.0)
             if (gain := node.path_prob * 0.8 * hit_rate * (1 - covered**2) - floors[node.tree]) > 0:
                 gains[node] = gain

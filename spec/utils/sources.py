@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from draftwood.spec.config import BUILT_IN_DRAFTS, EngineConfig
+from draftwood.spec.config import BUILT_IN_DRAFTS, EngineConfig, LoraModule
 from draftwood.spec.errors import UserError
 from draftwood.spec.utils.files import read_json
 from draftwood.spec.utils.hub import TOKENIZER_FILES, at_revision, find
@@ -39,6 +39,19 @@ def pin_commits(config: EngineConfig) -> None:
         names.append(config.draft)
     for name in names:
         find(name, weights=False)
+    for module in config.lora_modules:
+        lora_folder(module)
+
+
+def lora_folder(module: LoraModule) -> Path:
+    """Without its weights."""
+    try:
+        if is_adapter(folder := find(module.path, weights=False)):
+            return folder
+        last = last_folder_with(folder, [f"[!.]*/{ADAPTER_CONFIG}"])
+        raise UserError(f"{module.path} has no {ADAPTER_CONFIG}" + (f"; name a folder such as {last}" if last else ""))
+    except UserError as error:
+        raise UserError(f"cannot find the adapter {module.name}: {error}") from None
 
 
 def model_folder(name: str) -> Path:

@@ -11,6 +11,7 @@ from torch import Tensor
 from draftwood.verify_kernels.batch import MAX_DRAFTED_ROWS, Batch
 from draftwood.verify_kernels.codes import Blocks, Codes, Table, Weight, parts_of, widened
 from draftwood.verify_kernels.cpu.arena import Arena
+from draftwood.verify_kernels.cpu.lora import pack_lora
 from draftwood.verify_kernels.cpu.machine import choose_instruction_set, usable_cores
 from draftwood.verify_kernels.errors import UnsupportedError
 from draftwood.verify_kernels.graph_kernels import GraphKernels
@@ -24,6 +25,8 @@ from draftwood.verify_kernels.interface import (
     GatedDeltaSpec,
     Linear,
     LogitsLayout,
+    LoraMapping,
+    Loras,
     Norm,
     Pick,
     Ranking,
@@ -47,24 +50,39 @@ def address_or_null(x: Tensor | None) -> int:
     return 0 if x is None else address(x, *x.shape)
 
 
+def lora_ids(mapping: LoraMapping | None, rows: int) -> int:
+    """Their address, or null if no row has an adapter."""
+    if mapping is None or (ids := mapping.ids) is None:
+        return 0
+    if ids.shape != (rows,) or ids.dtype is not torch.int64 or not ids.is_contiguous():
+        raise ValueError(f"expected {rows} contiguous int64 ids, not {ids.dtype} of {tuple(ids.shape)}")
+    return ids.data_ptr()
+
+
 class CpuRowOp:
+    mapping: LoraMapping | None = None  # once it has adapters
+
     def __init__(self, native: Any, outputs: int, inputs: int, *held: object) -> None:
         """`held` is whatever the C++ has the address of."""
         self.native, self.outputs, self.inputs, self.held = native, outputs, inputs, held
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         rows = x.shape[0]
+        ids = lora_ids(self.mapping, rows)
         if add_to is None:
             out = torch.empty(rows, self.outputs, dtype=FLOAT)
-            self.native.run(address(x, rows, self.inputs), rows, out.data_ptr(), False)
+            self.native.run(address(x, rows, self.inputs), rows, out.data_ptr(), False, ids)
             return out
-        self.native.run(address(x, rows, self.inputs), rows, address(add_to, rows, self.outputs), True)
+        self.native.run(address(x, rows, self.inputs), rows, address(add_to, rows, self.outputs), True, ids)
         return add_to
 
 
 class CpuLinear(CpuRowOp):
+    gated = rounded = False
+
     def __init__(self, kernels: "CpuKernels", native: Any, outputs: int, inputs: int, norm: Norm | None) -> None:
         super().__init__(native, outputs, inputs, norm)
+        self.kernels = kernels
         self.memory, self.formats = kernels.arena.take(native.bytes()), kernels.formats
         native.use_memory(self.memory.data_ptr())
 
@@ -79,6 +97,29 @@ class CpuLinear(CpuRowOp):
                 raise ValueError(f"expected weights of {(count, self.inputs)}, not {tuple(numbers.shape)}")
             source = self.formats[numbers.dtype], numbers.data_ptr()
             self.native.set_rows(list(rows[part]), *source, 0 if biases is None else address(biases, count))
+
+    def add_loras(self, mapping: LoraMapping, loras: Loras) -> None:
+        """A step reads every adapter that it uses, so beside 8-bit or 4-bit weights they are kept in 8 bits."""
+        self.mapping, self.lora_memory, kernels = mapping, list[Tensor](), self.kernels
+        dtype = torch.int8 if self.rounded else kernels.dtype
+        for index, parts in loras.items():
+            packed = pack_lora(parts, self.outputs, self.gated, dtype)
+            held = [kernels.arena.take(own.nbytes).view(own.dtype).view(own.shape).copy_(own) for own in packed]
+            self.lora_memory += held
+            stored = self.formats.get(dtype, kernels.native.Format.int8), *packed.a.shape, packed.b.shape[1]
+            self.native.set_lora(index, *stored, *(own.data_ptr() for own in held))
+
+
+class CpuExperts(CpuRowOp):
+    def __init__(self, native: Any, router: CpuLinear, layers: Sequence[tuple[CpuLinear, CpuLinear]]) -> None:
+        super().__init__(native, router.inputs, router.inputs)
+        self.router, self.layers = router, layers
+
+    def add_loras(self, mapping: LoraMapping, gate_ups: Sequence[Loras], downs: Sequence[Loras]) -> None:
+        self.mapping = mapping
+        for (gate_up, down), *loras in zip(self.layers, gate_ups, downs, strict=True):
+            gate_up.add_loras(mapping, loras[0])
+            down.add_loras(mapping, loras[1])
 
 
 class CpuAttention:
@@ -146,6 +187,8 @@ class CpuStack(Stack):
         self.inputs, self.outputs = blocks[0].mixer.project.inputs, blocks[0].mixer.out.outputs
         chains = [[[op.native for op in part.ops] for part in (block.mixer, block.feed_forward)] for block in blocks]
         self.native = kernels.native.Stack(chains)
+        ops = (op for block in blocks for op in (*block.mixer.ops, *block.feed_forward.ops))
+        self.mapping = next((op.mapping for op in ops if isinstance(op, CpuRowOp) and op.mapping), None)
 
     def __call__(
         self, x: Tensor, residual: Tensor, batch: Batch, aux_layers: Collection[int] = ()
@@ -153,7 +196,8 @@ class CpuStack(Stack):
         rows, native_batch = self.kernels.native_batch(batch)
         states = {layer: torch.empty(rows, self.outputs, dtype=FLOAT) for layer in aux_layers}
         copies = [(layer, state.data_ptr()) for layer, state in states.items()]
-        self.native.run(address(x, rows, self.inputs), address(residual, rows, self.outputs), native_batch, copies)
+        streams = address(x, rows, self.inputs), address(residual, rows, self.outputs)
+        self.native.run(*streams, native_batch, copies, lora_ids(self.mapping, rows))
         return states
 
 
@@ -220,6 +264,7 @@ class CpuKernels:
             stored, outputs, inputs, gated, self.native_norm(norm), self.native.Activation(*activation)
         )
         linear = CpuLinear(self, native, outputs, inputs, norm)
+        linear.gated, linear.rounded = gated, quantize in ("int8", "int4")
         end = 0
         for part in parts_of(weight):
             start, end = end, end + len(part)
@@ -237,13 +282,13 @@ class CpuKernels:
 
     def experts(
         self, spec: ExpertsSpec, router: Linear, weights: Iterable[ExpertWeights], quantize: str = "none"
-    ) -> CpuRowOp:
+    ) -> CpuExperts:
         assert isinstance(router, CpuLinear)
         linear = partial(self.linear, activation=spec.activation, quantize=quantize)
         layers = [(linear(w.gate_up, w.gate_up_bias, gated=True), linear(w.down, w.down_bias)) for w in weights]
         gate_ups, downs = ([layer.native for layer in side] for side in zip(*layers, strict=True))
         native = self.native.Experts(router.native, gate_ups, downs, spec.routed, spec.top_k, spec.renormalize)
-        return CpuRowOp(native, router.inputs, router.inputs, router, layers)
+        return CpuExperts(native, router, layers)
 
     def gated_delta(self, spec: GatedDeltaSpec, slots: int) -> CpuGatedDelta:
         return CpuGatedDelta(self, spec, slots)

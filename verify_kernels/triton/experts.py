@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from draftwood.verify_kernels.interface import ExpertsSpec, Linear
+from draftwood.verify_kernels.interface import ExpertsSpec, Linear, LoraMapping, Loras
 from draftwood.verify_kernels.triton.device import DeviceProperties
+from draftwood.verify_kernels.triton.lora import StackedLoras
 from draftwood.verify_kernels.triton.quantized import BLOCK, Packed, decoding, weight_tile
 from draftwood.verify_kernels.triton.rowwise import finish
 
@@ -102,6 +103,7 @@ class StackedLinear(NamedTuple):
     bias: Tensor | None
     outputs: int  # of each
     scheme: str
+    loras: StackedLoras | None = None
 
 
 def stacked(layers: Sequence[tuple[Tensor | Packed, Tensor | None]], scheme: str) -> StackedLinear:
@@ -141,17 +143,33 @@ class TritonExperts:
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         x = x.to(self.dtype).contiguous()
-        weights, lists, counts = self.route(x)
+        weights, lists, counts, chosen = self.route(x)
         inner = x.new_empty(len(weights), self.gate_up.outputs // 2)
         gates = self.product(self.gate_up, x, lists, counts, None)
+        self.update(self.gate_up, x, gates, chosen, None)
         finish(self.gpu, gates[None], None, inner, self.spec.activation, adds=False)
         results = self.product(self.down, inner, lists, counts, weights)
+        self.update(self.down, inner, results, chosen, weights)
         out = torch.empty_like(x, dtype=torch.float32) if add_to is None else add_to
         finish(self.gpu, results.view(-1, *x.shape), None, out, None, adds=add_to is not None)
         return out
 
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each route's weight, and each expert's routes and their number."""
+    def add_loras(self, mapping: LoraMapping, gate_ups: Sequence[Loras], downs: Sequence[Loras]) -> None:
+        def adapted(layer: StackedLinear, each: Sequence[Loras]) -> StackedLinear:
+            loras = {at * len(each) + expert: parts for expert, own in enumerate(each) for at, parts in own.items()}
+            place = layer.outputs, self.dtype, layer.codes.device, len(each)
+            return layer._replace(loras=StackedLoras.of(self.gpu, mapping, loras, *place)) if loras else layer
+
+        self.gate_up, self.down = adapted(self.gate_up, gate_ups), adapted(self.down, downs)
+
+    def update(self, layer: StackedLinear, x: Tensor, out: Tensor, chosen: Tensor, weights: Tensor | None) -> None:
+        """Each route takes its row's adapter of its expert."""
+        if layer.loras and (ids := layer.loras.mapping.ids) is not None:
+            pairs = torch.add(chosen.view(-1, len(ids)), ids, alpha=self.spec.routed + self.spec.shared)
+            layer.loras.add(x, out, pairs.flatten(), weights)
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Each route's weight, each expert's routes and their number, and each route's expert."""
         gpu, spec, rows = self.gpu, self.spec, len(x)
         routes, experts = rows * (spec.top_k + spec.shared), spec.routed + spec.shared
         chosen, weights = x.new_empty(routes, dtype=torch.int32), x.new_empty(routes, dtype=torch.float32)
@@ -162,7 +180,7 @@ class TritonExperts:
         )  # fmt: skip
         lists, counts = chosen.new_empty(experts, rows), chosen.new_empty(experts)
         gpu.launch(_group, (experts,), chosen, lists, counts, rows, routes, ROUTES=1024)
-        return weights, lists, counts
+        return weights, lists, counts, chosen
 
     def product(self, layer: StackedLinear, x: Tensor, lists: Tensor, counts: Tensor, weights: Tensor | None) -> Tensor:
         """[routes, outputs]. `x` has a row for each route, or one for all the routes of a row."""

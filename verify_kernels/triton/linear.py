@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, Batch, upload
-from draftwood.verify_kernels.interface import Activation, Block, Norm
+from draftwood.verify_kernels.interface import Activation, Block, LoraMapping, Loras, Norm
 from draftwood.verify_kernels.triton.device import DeviceProperties
 from draftwood.verify_kernels.triton.fused import FUSED_ROWS, FusedTile, can_fuse_norm, fused_linear, fused_tiles
+from draftwood.verify_kernels.triton.lora import StackedLoras
 from draftwood.verify_kernels.triton.quantized import Packed, pack, product_tiles, quantized_product, widened_product
 from draftwood.verify_kernels.triton.rowwise import finish, rms_norm
 from draftwood.verify_kernels.triton.w8a8 import has_scaled_mm, has_w8a8, scaled_mm_product, w8a8_product, w8a8_stages
@@ -46,6 +47,7 @@ class TritonLinear:
     fuses: bool = True  # whether a few rows take the one-launch kernel in place of the library's product
     fused_tile: FusedTile | None = None  # in place of the likeliest
     quickest: dict[int, Product] = field(default_factory=dict)  # of a quantised weight, by `timed_rows`
+    loras: StackedLoras | None = None
 
     @property
     def stored(self) -> tuple[Tensor, ...]:
@@ -56,7 +58,7 @@ class TritonLinear:
         return sum(tensor.nbytes for tensor in self.stored)
 
     def is_one_launch(self, rows: int) -> bool:
-        return self.fuses and self.scheme == "none" and rows <= FUSED_ROWS
+        return self.fuses and self.scheme == "none" and rows <= FUSED_ROWS and not self.loras
 
     @property
     def fused_tiles(self) -> list[FusedTile]:
@@ -90,6 +92,12 @@ class TritonLinear:
 
     def products(self, x: Tensor) -> Tensor:
         """[parts, rows, outputs], to be summed over the parts."""
+        products = self.base_products(x)
+        if self.loras and (ids := self.loras.mapping.ids) is not None:
+            self.loras.add(x, products[0], ids)
+        return products
+
+    def base_products(self, x: Tensor) -> Tensor:
         if isinstance(self.weight, Packed):
             product = self.quickest.get(timed_rows(len(x))) or next(iter(self.quantized_products(len(x)).values()))
             return product(self.gpu, x, self.weight, self.scheme)
@@ -124,6 +132,11 @@ class TritonLinear:
         fresh = (weight.to(self.dtype),) if self.scheme == "none" else pack(weight, self.scheme)
         for old, new in zip(self.stored, fresh, strict=True):
             old.index_copy_(0, upload(list(rows), device), new)
+
+    def add_loras(self, mapping: LoraMapping, loras: Loras) -> None:
+        if loras:
+            weight = self.stored[0]
+            self.loras = StackedLoras.of(self.gpu, mapping, loras, len(weight), self.dtype, weight.device)
 
 
 class TritonBlock(Block):

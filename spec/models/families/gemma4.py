@@ -93,19 +93,18 @@ class BesideExpertsConfig:
 
     def load(self, loader: WeightLoader) -> RowLayer:
         experts, hidden, read = self.experts, self.experts.norm.width, loader.tensors.tensor
-        router = (
-            widened(loader.weight(experts.router)) * read(f"{self.prefix}.router.scale", hidden).float() * hidden**-0.5
-        )
-        mixture = experts.mixture(loader, loader.kernels.linear(router, fp32_output=True), self.folded(loader))
+        router_gain = read(f"{self.prefix}.router.scale", hidden).float() * hidden**-0.5
+        router = loader.kernels.linear(widened(loader.weight(experts.router)) * router_gain, fp32_output=True)
+        loader.adaptable(router, experts.router, gain=router_gain)
+        gain = read(f"{self.prefix}.pre_feedforward_layernorm_2.weight", hidden).float()
+        scales = read(f"{self.prefix}.router.per_expert_scale", experts.routed).float()
+        mixture = experts.mixture(loader, router, self.folded(loader, gain, scales), gain, scales)
         dense = self.dense.load(loader)
         before, after, post_norm = map(loader.norm_op, (experts.norm, self.experts_post_norm, self.post_norm))
         assert dense.post_norm and before and after and post_norm
         return RowLayer(Branches([dense.project, dense.out, dense.post_norm], [before, mixture, after]), post_norm)
 
-    def folded(self, loader: WeightLoader) -> Iterator[ExpertWeights]:
-        read = loader.tensors.tensor
-        gain = read(f"{self.prefix}.pre_feedforward_layernorm_2.weight", self.experts.norm.width).float()
-        scales = read(f"{self.prefix}.router.per_expert_scale", self.experts.routed).float()
+    def folded(self, loader: WeightLoader, gain: Tensor, scales: Tensor) -> Iterator[ExpertWeights]:
         for weights, scale in zip(self.experts.weights(loader), scales, strict=True):
             yield ExpertWeights(times(weights.gate_up, gain), times(weights.down, scale[None]))
 
@@ -134,8 +133,9 @@ class PerLayerEmbedding:
         self.kernels, self.size = kernels, (size := config.hidden_size_per_layer_input)
         table = loader.tensors.table("model.embed_tokens_per_layer.weight", config.vocab_size, layers * size)
         self.table = loader.on_device(table)
-        weight = loader.weight(Projection.whole("model.per_layer_model_projection", layers * size, hidden))
+        weight = loader.weight(part := Projection.whole("model.per_layer_model_projection", layers * size, hidden))
         self.project = kernels.linear(weight, quantize=loader.scheme(weight, sensitive=True), fp32_output=True)
+        loader.adaptable(self.project, part)
         self.norm = loader.norm(norm(config, "model.per_layer_projection_norm", size))
         self.inputs = torch.empty(0)  # [rows, layers, size], for the pass that is running
         self.layers = [self.layer(config, loader, f"model.layers.{layer}") for layer in range(layers)]
@@ -143,10 +143,11 @@ class PerLayerEmbedding:
     def layer(self, config: Any, loader: WeightLoader, prefix: str) -> tuple[RowOp, RowOp, RowOp]:
         """The gate is a gated linear layer whose up projection only passes the embedding on."""
         hidden, size = config.hidden_size, self.size
-        gate = widened(loader.weight(Projection.whole(f"{prefix}.per_layer_input_gate", size, hidden)))
+        gate = widened(loader.weight(part := Projection.whole(f"{prefix}.per_layer_input_gate", size, hidden)))
         weight = torch.block_diag(gate, torch.eye(size).to(gate))
+        gated = self.kernels.linear(weight, gated=True, activation=activation_of(config))
         return (
-            self.kernels.linear(weight, gated=True, activation=activation_of(config)),
+            loader.adaptable(gated, part, more_inputs=size),
             loader.linear(Projection.whole(f"{prefix}.per_layer_projection", hidden, size), fp32_output=True),
             self.kernels.norm(loader.norm(norm(config, f"{prefix}.post_per_layer_input_norm"))),
         )

@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 
+from torch import Tensor
+
 from draftwood.spec.models.layers import RowLayer
 from draftwood.spec.models.layers.loader import WeightLoader
+from draftwood.spec.models.layers.lora import LoraSet
 from draftwood.spec.models.layers.mlp import MLPConfig
 from draftwood.spec.models.layers.weights import Projection, RMSNorm, portion_in_blocks
 from draftwood.verify_kernels.interface import SILU, Activation, ExpertsSpec, ExpertWeights, Linear, RowOp
@@ -57,24 +60,44 @@ class ExpertsConfig:
     def load(self, loader: WeightLoader) -> RowLayer:
         parts = [self.router, *filter(None, [self.shared_gate])]
         router = loader.kernels.linear(loader.weight(*parts), loader.bias(*parts), fp32_output=True)
+        loader.adaptable(router, *parts)
         return RowLayer(loader.kernels.norm(loader.norm(self.norm)), self.mixture(loader, router, self.weights(loader)))
 
-    def mixture(self, loader: WeightLoader, router: Linear, weights: Iterator[ExpertWeights]) -> RowOp:
+    def mixture(
+        self,
+        loader: WeightLoader,
+        router: Linear,
+        weights: Iterator[ExpertWeights],
+        gain: Tensor | float = 1.0,
+        scales: Tensor | None = None,
+    ) -> RowOp:
+        """`gain`, of the inputs, and `scales`, of each expert's result, are what was folded into `weights`."""
         spec = ExpertsSpec(self.routed, self.top_k, self.renormalize, self.shared_parts, self.activation)
         first = next(weights)
         shared = (
             [loader.weight(self.shared.gate, self.shared.up), loader.weight(self.shared.down)] if self.shared else []
         )
         scheme = loader.scheme(first.gate_up, beside=[first.down, *shared])
-        return loader.kernels.experts(spec, router, chain([first], weights), scheme)
+        mixture = loader.kernels.experts(spec, router, chain([first], weights), scheme)
 
-    def weights(self, loader: WeightLoader) -> Iterator[ExpertWeights]:
+        def add_loras(loras: LoraSet) -> None:
+            experts = self.experts(loader)
+            downs = [loras.of(own.down, gain=1.0 if scales is None else scales[i]) for i, own in enumerate(experts)]
+            mixture.add_loras(loras.mapping, [loras.of(own.gate, own.up, gain=gain) for own in experts], downs)
+
+        loader.lora_hooks.append(add_loras)
+        return mixture
+
+    def experts(self, loader: WeightLoader) -> list[MLPConfig]:
         size, stacked = self.expert_size, self.interleaved or loader.tensors.has(f"{self.module}.gate_up_proj")
         transposed = self.interleaved or (stacked and self.is_transposed(loader))
         experts = [self.stacked(i, transposed) if stacked else self.separate(i) for i in range(self.routed)]
         if self.shared:
             experts += [self.shared.narrowed(range(i * size, (i + 1) * size)) for i in range(self.shared_parts)]
-        for gate, up, down in ((own.gate, own.up, own.down) for own in (e.shard(*self.place) for e in experts)):
+        return [own.shard(*self.place) for own in experts]
+
+    def weights(self, loader: WeightLoader) -> Iterator[ExpertWeights]:
+        for gate, up, down in ((own.gate, own.up, own.down) for own in self.experts(loader)):
             yield ExpertWeights(loader.weight(gate, up), loader.weight(down), loader.bias(gate, up), loader.bias(down))
 
     def separate(self, index: int) -> MLPConfig:

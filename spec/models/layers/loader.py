@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from draftwood.spec.models.layers.lora import LoraSet
 from draftwood.spec.models.layers.weights import Projection, RMSNorm
 from draftwood.spec.models.rope import Rope
 from draftwood.verify_kernels.codes import Blocks, Codes, Stored, Table, Weight, joined, parts_of
@@ -46,6 +47,7 @@ class WeightLoader:
         self.sensitive_quantize = "int8" if quantize == "int4" else quantize
         self.rope_tables: dict[Rope, Tensor] = {}
         self.outcomes: Counter[str] = Counter()  # for weights that were stored quantised
+        self.lora_hooks: list[Callable[[LoraSet], None]] = []  # each gives an operation its adapters
 
     def rope(self, rope: Rope) -> Tensor:
         if rope not in self.rope_tables:
@@ -73,7 +75,7 @@ class WeightLoader:
         fp32_output: bool = False,
     ) -> Linear:
         """The parts, stacked by their outputs. With an activation, they are a gate and an up projection."""
-        return self.kernels.linear(
+        linear = self.kernels.linear(
             weight := self.weight(*parts),
             self.bias(*parts),
             norm=self.norm(norm) if norm else None,
@@ -82,6 +84,16 @@ class WeightLoader:
             quantize=self.scheme(weight, sensitive),
             fp32_output=fp32_output,
         )
+        return self.adaptable(linear, *parts)
+
+    def adaptable(self, linear: Linear, *parts: Projection, gain: Tensor | float = 1.0, more_inputs: int = 0) -> Linear:
+        """The same layer, which adapters of these parts will change. The options are those of `LoraSet.of`."""
+
+        def add_loras(loras: LoraSet) -> None:
+            linear.add_loras(loras.mapping, loras.of(*parts, gain=gain, more_inputs=more_inputs))
+
+        self.lora_hooks.append(add_loras)
+        return linear
 
     def scheme(self, weight: Weight, sensitive: bool = False, beside: Sequence[Weight] = ()) -> str:
         """Unless asked otherwise, a quantised weight keeps its values if a kernel can, or float32 holds them.

@@ -42,7 +42,7 @@ class BucketController(Controller):
         self.host_s = 0.0  # between that wait and this step's launch
         self.host_gain = 1.0  # tokens that only the host's drafters had guessed
         self.last_host_s = 0.0  # as `host_s`, but of the whole batch and the last two or three steps
-        self.calibration_tables: dict[int, NDArray[np.float64]] = {}
+        self.calibration_tables: dict[tuple[int, int], NDArray[np.float64]] = {}
 
     @property
     def usual_rows(self) -> float:
@@ -120,12 +120,12 @@ class BucketController(Controller):
 
     def calibration_table(self, tree: Tree, name: str) -> NDArray[np.float64]:
         """[2, CALIBRATION_KNOTS]: a drafter's calibration for this sequence, as a table for the device."""
-        heat = min(math.ceil(4 * tree.sequence.sampler.metadata.temperature), 8)
-        if heat not in self.calibration_tables:
+        setting = tree.sequence.lora_id, min(math.ceil(4 * tree.sequence.sampler.metadata.temperature), 8)
+        if setting not in self.calibration_tables:
             guesses = list(enumerate(CONFIDENCES.tolist()))
             rated = [self.rated(tree, depth, name, guesses).children.values() for depth in (0, 1)]
-            self.calibration_tables[heat] = np.array([[node.chance for node in nodes] for nodes in rated])
-        return self.calibration_tables[heat]
+            self.calibration_tables[setting] = np.array([[node.chance for node in nodes] for nodes in rated])
+        return self.calibration_tables[setting]
 
     def rated(self, tree: Tree, depth: int, name: str, guesses: list[tuple[int, float]]) -> Node:
         """A node outside the tree, with a drafter's guesses under it."""

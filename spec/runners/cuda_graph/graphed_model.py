@@ -44,7 +44,12 @@ class GraphedModel:
             self.graphs.run(self.tree_builder.deepen, batch_size, level)
 
     def logits(self, draws: int) -> Tensor:
-        return self.model.lm_head(self.hidden.index_select(0, self.inputs.device.draw_rows[:draws]))
+        rows = self.inputs.device.draw_rows[:draws]
+        return self.model.lm_head(self.hidden.index_select(0, rows), self.lora_ids(rows))
+
+    def lora_ids(self, rows: Tensor | slice) -> Tensor | None:
+        on = self.inputs.device
+        return on.lora_ids[on.owners[rows]] if self.model.loras else None
 
     def accept_logits(self, batch_size: int, logits: Tensor) -> Tensor:
         """As `accept`, with no graph, for logits that have been adjusted."""
@@ -77,7 +82,10 @@ class GraphedModel:
 
     def _forward(self, batch_size: int, rows: int, aux_layers: frozenset[int]) -> None:
         self.hidden[:rows], states = self.model(
-            self.inputs.device.tokens[:rows], self.inputs.batch(batch_size, rows), aux_layers
+            self.inputs.device.tokens[:rows],
+            self.inputs.batch(batch_size, rows),
+            aux_layers,
+            self.lora_ids(slice(rows)),
         )
         for layer, state in states.items():
             self.states[layer][:rows] = state

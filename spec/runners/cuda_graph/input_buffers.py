@@ -49,6 +49,7 @@ class InputBuffers(PackedBuffer):
             "row_starts": (batch_size + 1,),
             "draws": (batch_size, len(SamplingMetadata._fields)),
             "state_slots": sequence,
+            "lora_ids": sequence,
             "roots": sequence,  # the position of the tree's root, or -1
             "ends": sequence,  # the row where the walk stopped
             "capacity": sequence,  # the keys that the tree's pages can hold
@@ -111,6 +112,7 @@ class InputBuffers(PackedBuffer):
         host, spans = self.host, [*chunks, *(Chunk(tree.sequence, 1) for tree in trees)]
         self.fill_rows(self.chains(spans), draw_rows, shape)
         host.draws[: len(spans)] = encode_draws([sequence.sampler.metadata for sequence, _ in spans])
+        host.lora_ids[: len(spans)] = [sequence.lora_id for sequence, _ in spans]
         tokens = [token for s, count in spans for token in s.tokens[s.computed : s.computed + count]]
         host.tokens[: len(tokens)] = tokens
         for (sequence, count), start in zip(chunks, host.row_starts, strict=False):

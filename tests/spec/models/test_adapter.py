@@ -5,40 +5,24 @@ import re
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, get_peft_model
+from peft import IA3Config
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
 from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
+from tests.adapters import TOKENS, adapt
 from tests.engines import make_engine
 from tests.families import tiny_family, tiny_wrapper
 from tests.models import EOS, byte_tokenizer, edit, edit_tensors, our_logits, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, about tied weights
 WEIGHTS = "adapter_model.safetensors"
-TOKENS = torch.arange(5, 259, 13)
 
 
 @pytest.fixture(scope="module")
 def tied(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("tied"), tie_word_embeddings=True)
-
-
-@torch.no_grad()
-def adapt(base, folder, safe=True, tokens=TOKENS, rows=None, tables="auto", config=None, **settings):
-    """Saves an adapter, and returns its logits. `rows` resizes the base's tables first."""
-    torch.manual_seed(1)
-    model = base if isinstance(base, torch.nn.Module) else AutoModelForCausalLM.from_pretrained(base)
-    if rows:
-        model.resize_token_embeddings(rows, mean_resizing=False)
-    usual = {"r": 4, "init_lora_weights": False, "target_modules": ["q_proj", "down_proj"]}
-    adapted = get_peft_model(model, config or LoraConfig(**usual | settings)).eval()
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.add_(torch.randn_like(parameter) * 0.05)
-    adapted.save_pretrained(folder, safe_serialization=safe, save_embedding_layers=tables)
-    return adapted(input_ids=tokens[None]).logits[0]
 
 
 def check(folder, expected, tokens=TOKENS):

@@ -18,11 +18,13 @@ struct Experts {
 
     int width() const { return downs[0]->width(); }
 
-    void run(const float* x, int rows, float* out, bool add, const Linear* next = nullptr) const {
+    void run(const float* x, int rows, float* out, bool add, const int64_t* lora_ids = nullptr, const Linear* next = nullptr) const {
         static thread_local Scratch scratch[2];
         int64_t hidden = width();
         float *buffer = scratch[0].take<float>(rows * hidden), *inner = scratch[1].take<float>(int64_t(rows) * gate_ups[0]->width());
-        std::vector<std::vector<Route>> routes = route(x, rows);
+        std::vector<std::vector<Route>> routes = route(x, rows, lora_ids);
+        std::vector<int64_t> own_ids(lora_ids ? rows : 0);
+        const int64_t* ids = lora_ids ? own_ids.data() : nullptr;
         auto next_awake = [&](size_t from) {
             while (from < routes.size() && routes[from].empty()) from++;
             return from;
@@ -32,8 +34,9 @@ struct Experts {
             const std::vector<Route>& own = routes[expert];
             after = next_awake(expert + 1);
             for (size_t i = 0; i < own.size(); i++) std::copy_n(x + own[i].row * hidden, hidden, buffer + i * hidden);
-            gate_ups[expert]->run(buffer, own.size(), inner, false, downs[expert]);
-            downs[expert]->run(inner, own.size(), buffer, false, after < routes.size() ? gate_ups[after] : next);
+            for (size_t i = 0; ids && i < own.size(); i++) own_ids[i] = lora_ids[own[i].row];
+            gate_ups[expert]->run(buffer, own.size(), inner, false, ids, downs[expert]);
+            downs[expert]->run(inner, own.size(), buffer, false, ids, after < routes.size() ? gate_ups[after] : next);
             for (size_t i = 0; i < own.size(); i++)
                 for (int c = 0; c < hidden; c++) out[own[i].row * hidden + c] += own[i].weight * buffer[i * hidden + c];
         }
@@ -46,11 +49,11 @@ struct Experts {
     };
 
     // Each expert's rows.
-    std::vector<std::vector<Route>> route(const float* x, int rows) const {
+    std::vector<std::vector<Route>> route(const float* x, int rows, const int64_t* lora_ids) const {
         std::vector<std::vector<Route>> routes(downs.size());
         std::vector<float> all_logits(int64_t(rows) * router->width());
         std::vector<int> order(routed);
-        router->run(x, rows, all_logits.data(), false);
+        router->run(x, rows, all_logits.data(), false, lora_ids);
         std::ranges::replace_if(all_logits, [](float logit) { return std::isnan(logit); }, -INF);  // sorting needs an order
         for (int row = 0; row < rows; row++) {
             const float* logits = &all_logits[int64_t(row) * router->width()];

@@ -1,7 +1,7 @@
-// A linear layer, with the norm before it and the bias, gate and residual after it.
+// A linear layer, with the norm before it and the bias, adapters, gate and residual after it.
 #pragma once
 
-#include "threads.h"
+#include "lora.h"
 #include "weights.h"
 
 namespace ISA {
@@ -22,6 +22,7 @@ class Linear {
   public:
     std::vector<float> scales = std::vector<float>(panels * PANEL), biases = scales;
     void* memory = nullptr;  // `bytes()` of zeros, which the caller owns
+    std::vector<Lora> loras;  // by id
 
     Linear(Format format, int outputs, int inputs, bool gated, Norm norm, Activation activation = {})
         : format(format), outputs(outputs), inputs(inputs), gated(gated), norm(norm), activation(activation) {}
@@ -48,9 +49,9 @@ class Linear {
         }, PANEL);
     }
 
-    // `next` is the layer that will run after this one, if that is known.
-    void run(const float* x, int rows, float* out, bool add, const Linear* next = nullptr) const {
-        if (rows) with_weights(format, [&]<class W>(W*) { run<W>(x, rows, out, add, next); });
+    // `lora_ids` has each row's adapter, if any has one. `next` is the layer that will run after this one, if that is known.
+    void run(const float* x, int rows, float* out, bool add, const int64_t* lora_ids = nullptr, const Linear* next = nullptr) const {
+        if (rows) with_weights(format, [&]<class W>(W*) { run<W>(x, rows, out, add, lora_ids, next); });
     }
 
   private:
@@ -60,21 +61,31 @@ class Linear {
     }
 
     template <class W>
-    void run(const float* x, int rows, float* out, bool add, const Linear* next) const {
+    void run(const float* x, int rows, float* out, bool add, const int64_t* lora_ids, const Linear* next) const {
         constexpr bool bytes = std::is_same_v<W, Int8Weights> || requires { &W::unpack; };
         using Input = std::conditional_t<bytes, ByteBlock, Strip>;
         static thread_local Scratch scratch;
         Strided<Input> ready{scratch.take<Input>(int64_t(blocks) * rows * (bytes ? 1 : BLOCK / PANEL)), rows};
         int groups = ceil_div(rows, GROUP_ROWS), group_rows = ceil_div(rows, groups);
-        in_parallel(rows, [&](int row) { prepare(x + int64_t(row) * inputs, ready.from(0, row)); }, 2);
+        LoraRows updates(loras, next ? &next->loras : nullptr, lora_ids, rows, group_rows, panels);
+        in_parallel(updates.size() + rows, [&](int task) {
+            if (int row = task - updates.size(); row < 0) updates.shrink(task, x, inputs, norm);
+            else prepare(x + int64_t(row) * inputs, ready.from(0, row));
+        }, 2);
         if (next) Team::get().read_ahead(next->memory, next->bytes());
         in_parallel(groups * panels, [&](int task) {
             int panel = task % panels, first = task / panels * group_rows, count = std::min(group_rows, rows - first);
-            alignas(64) Strip sums[GROUP_ROWS];
+            alignas(64) Strip sums[GROUP_ROWS], offsets[GROUP_ROWS];
             std::memset(sums, 0, count * sizeof(Strip));
             prefetch_finish(panel, count, out + int64_t(first) * outputs);
-            multiply(pieces<W>(panel), ready.from(0, first), count, sums);
-            finish(sums, panel, count, out + int64_t(first) * outputs, add);
+            multiply(pieces<W>(panel), ready.from(0, first), count, sums, updates, panel);
+            Strided<const float> bias{&biases[panel * PANEL], 0};
+            if (updates.size()) {  // they join the bias
+                for (int row = 0; row < count; row++) std::memcpy(offsets[row], bias.at, sizeof(Strip));
+                updates.expand(panel, first, count, offsets);
+                bias = {*offsets, PANEL};
+            }
+            finish(sums, bias, panel, count, out + int64_t(first) * outputs, add);
         });
     }
 
@@ -96,9 +107,10 @@ class Linear {
     }
 
     template <class W>
-    void multiply(Strided<W> w, Strided<Strip> x, int rows, Strip* sums) const {
+    void multiply(Strided<W> w, Strided<Strip> x, int rows, Strip* sums, const LoraRows& updates, int panel) const {
         alignas(64) Strip wide[BLOCK];
         for (int b = 0; b < blocks; b++) {
+            updates.prefetch(panel, b, blocks);
             W::widen_block(w.from(0, b), wide);
             Prefetch ahead = prefetch(w[0] + b, float_prefetches(rows, BLOCK));
             for (int k = 0; k < BLOCK; k += PANEL) float_product(sums, x[(b * BLOCK + k) / PANEL], wide + k, rows, PANEL, true, ahead);
@@ -106,12 +118,13 @@ class Linear {
     }
 
     template <class W>
-    void multiply(Strided<W> w, Strided<ByteBlock> x, int rows, Strip* sums) const {
+    void multiply(Strided<W> w, Strided<ByteBlock> x, int rows, Strip* sums, const LoraRows& updates, int panel) const {
         constexpr bool stepped = !std::is_same_v<W, Int8Weights>;
         alignas(64) BytePiece unpacked[STREAMS];
         alignas(64) char steps[STREAMS][sizeof Int4Weights::steps];
         Prefetch ahead = prefetch(w[0], byte_prefetches(rows));
         for (int b = 0; b < blocks; b++) {
+            updates.prefetch(panel, b, blocks);
             ahead.at = reinterpret_cast<const char*>(w[0] + b) + AHEAD_BYTES;
             Strided<const BytePiece> block{unpacked, 1};
             if constexpr (!stepped) block = {w[0] + b, w.stride};
@@ -132,11 +145,11 @@ class Linear {
         }
     }
 
-    void finish(const Strip* sums, int panel, int rows, float* out, bool add) const {
-        const float *scale = &scales[panel * PANEL], *bias = &biases[panel * PANEL];
+    void finish(const Strip* sums, Strided<const float> bias, int panel, int rows, float* out, bool add) const {
+        const float* scale = &scales[panel * PANEL];
         for (int row = 0; row < rows; row++)
             for (int column = 0; column < panel_outputs; column += LANES) {
-                auto result = [&](int c) { return fma(load(sums[row] + c), load(scale + c), load(bias + c)); };
+                auto result = [&](int c) { return fma(load(sums[row] + c), load(scale + c), load(bias[row] + c)); };
                 Floats y = gated ? activation(result(column), result(column + panel_outputs)) : result(column);
                 int output = panel * panel_outputs + column;
                 float* to = out + int64_t(row) * outputs + output;

@@ -18,6 +18,7 @@ using Address = uintptr_t;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 float* floats(Address at) { return reinterpret_cast<float*>(at); }
+const int64_t* longs(Address at) { return reinterpret_cast<const int64_t*>(at); }
 
 nb::object view_of(std::vector<float>& values) {
     return nb::steal(PyMemoryView_FromMemory(reinterpret_cast<char*>(values.data()), values.size() * sizeof(float), PyBUF_WRITE));
@@ -25,19 +26,21 @@ nb::object view_of(std::vector<float>& values) {
 
 template <class Op>
 auto row_op(nb::module_& m, const char* name) {
-    return nb::class_<Op>(m, name).def("run", [](const Op& self, Address x, int rows, Address out, bool add) {
-        self.run(floats(x), rows, floats(out), add);
-    }, WithoutGil());
+    return nb::class_<Op>(m, name).def("run", [](const Op& self, Address x, int rows, Address out, bool add, Address lora_ids) {
+        self.run(floats(x), rows, floats(out), add, longs(lora_ids));
+    }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("lora_ids") = 0, WithoutGil());
 }
 
-auto rank(Address logits, int rows, int size, int count) {
+auto rank(Address logits, int rows, int size, int count, bool totals) {
     std::vector<std::vector<int>> tokens(rows);
     std::vector<std::vector<float>> values(rows);
     std::vector<double> log_totals(rows);
     in_parallel(rows, [&](int r) {
         Logits row{floats(logits) + int64_t(r) * size, size};
-        float top = row.top();
-        log_totals[r] = top + std::log(row.mass(top, 1, -INF));
+        if (totals) {
+            float top = row.top();
+            log_totals[r] = top + std::log(row.mass(top, 1, -INF));
+        }
         for (int token : tokens[r] = row.best(count)) values[r].push_back(row.values[token]);
     });
     return std::tuple(tokens, values, log_totals);
@@ -81,6 +84,12 @@ MODULE(ISA, m) {
         .def("scales", [](Linear& self) { return view_of(self.scales); })
         .def("biases", [](Linear& self) { return view_of(self.biases); })
         .def("use_memory", [](Linear& self, Address memory) { self.memory = reinterpret_cast<void*>(memory); })
+        .def("set_lora", [](Linear& self, size_t id, Format format, int rank, int inputs, int window, Address a, Address b,
+                            Address windows) {
+            self.loras.resize(std::max(self.loras.size(), id + 1));
+            self.loras[id] = {format, rank, inputs, window, reinterpret_cast<const char*>(a), reinterpret_cast<const char*>(b),
+                              reinterpret_cast<const Lora::Window*>(windows)};
+        })
         .def("set_rows", [](Linear& self, const std::vector<int64_t>& rows, Format source, Address weights, Address bias) {
             self.set_rows(rows.data(), rows.size(), source, floats(weights), floats(bias));
         }, WithoutGil());
@@ -118,9 +127,10 @@ MODULE(ISA, m) {
 
     nb::class_<Stack>(m, "Stack")
         .def(nb::init<std::vector<std::vector<Stack::Chain>>>())
-        .def("run", [](const Stack& self, Address x, Address residual, const Batch& batch, const Stack::AuxStates& aux) {
-            self.run(floats(x), floats(residual), batch, aux);
-        }, WithoutGil());
+        .def("run", [](const Stack& self, Address x, Address residual, const Batch& batch, const Stack::AuxStates& aux,
+                       Address lora_ids) {
+            self.run(floats(x), floats(residual), batch, aux, longs(lora_ids));
+        }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("lora_ids") = 0, WithoutGil());
 
     m.def("gather", [](const std::vector<Pick>& picks, Address scale, Address out, int count, int columns) {
         gather(picks, floats(scale), floats(out), count, columns);
@@ -128,7 +138,7 @@ MODULE(ISA, m) {
     m.def("read_memory", [](Address memory, int64_t bytes) {
         read_memory(reinterpret_cast<const char*>(memory), bytes);
     }, WithoutGil());
-    m.def("rank", &rank, WithoutGil());
+    m.def("rank", &rank, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("totals") = true, WithoutGil());
     m.def("draw", [](Address logits, int size, double temperature, int64_t top_k, double top_p, double min_p,
                      uint64_t seed, uint64_t position) {
         return draw({floats(logits), size}, temperature, top_k, top_p, min_p, {seed, position});

@@ -50,7 +50,7 @@ struct NormOp {
 
     int width() const { return size; }
 
-    void run(const float* x, int rows, float* out, bool add) const {
+    void run(const float* x, int rows, float* out, bool add, const int64_t* /* lora_ids */ = nullptr) const {
         for (int row = 0; row < rows; row++, x += size, out += size) {
             float factor = norm.factor(x, size);
             for (int i = 0; i < size; i += LANES) {

@@ -35,7 +35,7 @@ class Stack {
     }
 
     // The first chain reads `x` in place of the residual stream.
-    void run(const float* x, float* residual, const Batch& batch, const AuxStates& aux_states) const {
+    void run(const float* x, float* residual, const Batch& batch, const AuxStates& aux_states, const int64_t* lora_ids) const {
         static thread_local Scratch scratch[2];
         int64_t rows = batch.rows();
         float* buffers[] = {scratch[0].take<float>(rows * widest), scratch[1].take<float>(rows * widest)};
@@ -47,7 +47,7 @@ class Stack {
             std::visit([&]<class T>(const T* op) {
                 if constexpr (std::is_same_v<T, Attention> || std::is_same_v<T, GatedDelta>) op->run(x, batch, out);
                 else if constexpr (std::is_same_v<T, NormOp>) op->run(x, rows, out, step.adds);
-                else op->run(x, rows, out, step.adds, step.next);
+                else op->run(x, rows, out, step.adds, lora_ids, step.next);
             }, step.op);
             x = out;
         }
