@@ -13,9 +13,7 @@ from draftwood.server.protocol.logprobs import chat_logprobs, count_alternatives
 from draftwood.spec.errors import RequestError
 
 B = TypeVar("B", bound=Body)
-NOT_OPTIONS = frozenset(
-    {"model", "prompt", "messages", "stream", "stream_options", "trace", "timeout", "prompt_logprobs"}
-)
+NOT_OPTIONS = frozenset({"prompt", "messages", "stream", "stream_options", "trace", "timeout", "prompt_logprobs"})
 
 
 @dataclass(frozen=True)

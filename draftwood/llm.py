@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import zip_longest
 from typing import Any, overload
 
@@ -14,11 +14,10 @@ import msgspec
 from draftwood.completion import ChatJob, Completion, PromptJob
 from draftwood.server.protocol.choice import Choice
 from draftwood.server.protocol.input_processor import InputProcessor
-from draftwood.spec.config import DEFAULT_MODEL, EngineConfig
+from draftwood.spec.config import DEFAULT_MODEL, EngineConfig, read_lora_modules
 from draftwood.spec.errors import BatchError, RequestError, UserError
 from draftwood.spec.outputs import TARGET
-from draftwood.spec.text.tokenizer import Tokenizer
-from draftwood.spec.utils.sources import tokenizer_source
+from draftwood.spec.text.lora_tokenizers import load_with_loras
 from draftwood.verify_kernels.errors import UnsupportedError
 
 log = logging.getLogger(__name__)
@@ -46,7 +45,7 @@ class LLM:
         Each of `drafters` maps the tokens so far to the chance of each token that it expects next.
         """
         config = engine_config({"model": model, **settings})
-        tokenizer = Tokenizer.load(tokenizer_source(config), chat_template, allow_special_tokens)
+        tokenizer = load_with_loras(config, chat_template, allow_special_tokens)
         # These take seconds to import, so a wrong name is reported first.
         from draftwood.build_engine import build_engine
         from draftwood.drafts.model_free.custom import add_drafters
@@ -58,6 +57,9 @@ class LLM:
         add_drafters(self._engine, drafters or {})
         self._engine.grammars.prepare()
         self._processor = InputProcessor(tokenizer, self._engine.info)
+        self._processors = {config.model: self._processor} | {
+            name: self._processor.for_lora(name) for name in self._engine.info.loras
+        }
         self._running: dict[str, Choice] = {}
         self._errors: dict[Choice, RequestError] = {}
         self._dropped: list[Choice] = []
@@ -100,13 +102,30 @@ class LLM:
             if options.get(name) not in (None, default):
                 raise RequestError(f"{name} is not supported in a stream; use generate or chat", name)
         kind = ChatJob if prompt and is_batch(prompt, (Mapping,)) else PromptJob
-        return kind(prompt, options, self._processor).choices[0]
+        return self._job(kind, prompt, options, options.pop("model", None)).choices[0]
+
+    def _job(self, kind: type[Job], prompt: object, options: dict[str, Any], model: object) -> Job:
+        return kind(prompt, options, self._processor_for(model))
+
+    def _processor_for(self, model: object) -> InputProcessor:
+        if model is None:
+            return self._processor
+        if isinstance(model, str) and model in self._processors:
+            return self._processors[model]
+        message = f"That model does not exist. This LLM has: {', '.join(self._processors)}."
+        raise RequestError(message, "model", "model_not_found")
 
     def _complete(self, kind: type[Job], given: Any, batch: bool, options: dict[str, Any]) -> Any:
         """A prompt that fails leaves its error in its place, and the others run to their ends."""
         returns_errors = options.pop("return_exceptions", False)
+        prompts, models = given if batch else [given], options.pop("model", None)
+        if not isinstance(models, list | tuple):
+            self._processor_for(models)
+            models = [models] * len(prompts)
+        if len(models) != len(prompts):
+            raise RequestError(f"model has {len(models)} names for {len(prompts)} prompts", "model")
         kind.check_options(options)
-        results = [attempt(kind, prompt, options, self._processor) for prompt in (given if batch else [given])]
+        results = [attempt(self._job, kind, own, options, model) for own, model in zip(prompts, models, strict=True)]
         jobs = {index: job for index, job in enumerate(results) if not isinstance(job, RequestError)}
         if 0 < len(jobs) < len(results) and not returns_errors:
             log.warning("%s; the other prompts run first", batch_error(results))
@@ -205,7 +224,11 @@ def engine_config(settings: dict[str, Any]) -> EngineConfig:
     if unknown := sorted(settings.keys() - {field.name for field in fields(EngineConfig)}):
         raise UserError(f"{unknown[0]} is not a setting of LLM")
     given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()}
+    modules = read_lora_modules(given.pop("lora_modules", None))
+    if any(module.name == given["model"] for module in modules):
+        raise UserError(f"{given['model']} names both the model and one of lora_modules")
     try:
-        return msgspec.convert({name: value for name, value in given.items() if value is not None}, EngineConfig)
+        config = msgspec.convert({name: value for name, value in given.items() if value is not None}, EngineConfig)
+        return replace(config, lora_modules=modules)
     except msgspec.ValidationError as error:
         raise UserError(str(error).replace("`$.", "`")) from None

@@ -21,6 +21,7 @@ from draftwood.server.protocol.errors import CLIENT_LEFT, ApiError
 from draftwood.server.protocol.input_processor import InputProcessor
 from draftwood.server.settings import CaptureTraffic, ServerConfig
 from draftwood.server.telemetry.dashboard.monitor import Monitor
+from draftwood.server.telemetry.lora_metrics import LoraMetrics
 from draftwood.server.telemetry.metrics import Metrics, Timings
 from draftwood.spec.outputs import StepStats
 from draftwood.spec.scheduling.request import ModelInfo
@@ -43,10 +44,14 @@ class Service:
         self.started = int(time.time())
         self.health = Health(backend, self._count_admitted)
         self.metrics = Metrics(config.served_model_name[0], self._count_admitted)
+        if loras := [module.name for module in config.lora_modules]:
+            most = config.max_loras or len(loras)
+            self.metrics.loras = LoraMetrics(config.served_model_name[0], loras, most, self._unfinished)
         self.monitor = Monitor(model=config.served_model_name[0], wandb_project=config.wandb, advisor=config.advisor)
         self.drafts = DraftControl(backend, self.metrics, self.monitor, learning)
         self.bodies = BodyBudget()
         self._processor: InputProcessor | None = None
+        self._lora_processors: dict[str, InputProcessor] = {}
         self._calls: set[Call] = set()
         self._unadmitted: set[RequestContext] = set()
         self._idle = asyncio.Event()
@@ -54,6 +59,9 @@ class Service:
         self._preparing, self._coding = Workers(), Workers()
 
     def open(self, processor: InputProcessor) -> None:
+        self._lora_processors = {
+            name: processor.for_lora(name, self.config.sampling_defaults) for name in processor.info.loras
+        }
         self._processor, self.health.loaded = processor, True
 
     def on_ready(self, info: ModelInfo) -> None:
@@ -83,15 +91,19 @@ class Service:
             raise queue_full()
 
     def name_for(self, model: str | None) -> str:
-        names = self.config.served_model_name
+        names = self.config.model_names
         if model and model not in names:
             message = f"That model does not exist. This server has: {', '.join(names)}."
             raise ApiError(404, message, "model", "model_not_found")
         return model or names[0]
 
+    def processor_for(self, model: str | None) -> InputProcessor:
+        """A request's `model` is only ever looked up among the names that the server was started with."""
+        return self._lora_processors.get(self.name_for(model)) or self.processor
+
     def bind(self, route: BodyRoute, body: Body) -> Callable[[], Any]:
         """The route's work for this body, to give to `prepare`. HTTP requests and a batch's rows both start here."""
-        return partial(route.handler, body, self.processor, self.name_for(body.model))
+        return partial(route.handler, body, self.processor_for(body.model), self.name_for(body.model))
 
     @asynccontextmanager
     async def before_admission(self, context: RequestContext) -> AsyncIterator[None]:
@@ -173,6 +185,9 @@ class Service:
     def _count_admitted(self) -> int:
         return sum(len(call.unfinished) for call in self._calls)
 
+    def _unfinished(self) -> list[Choice]:
+        return [choice for call in self._calls for choice in call.unfinished]
+
     def _publish_load(self) -> None:
         self.monitor.on_load(self.metrics.load())
         self.drafts.set_busy(bool(self._calls))
@@ -182,7 +197,7 @@ class Service:
         self.monitor.on_request(timings.first_token_s or 0.0, timings.token_s, timings.queue_s)
         for choice in call.choices:
             if self._capture and choice.request.cache_salt is None:  # a salt marks its text as private
-                self._capture(choice.request.prompt, choice.tokens)
+                self._capture(choice.request.prompt, choice.tokens, choice.request.lora)
 
 
 def queue_full() -> ApiError:

@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from draftwood.server.telemetry.advice import Advisor
+from draftwood.spec.config import LoraModule
 from draftwood.spec.errors import UserError
 
 KEY_VARIABLE = "DRAFTWOOD_API_KEY"
@@ -13,7 +14,9 @@ ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/\s]+")
 HOST = re.compile(r"\*|(\*\.)?[\w:-]+(\.[\w-]+)*", re.ASCII)
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
-CaptureTraffic = Callable[[list[int], list[int]], None]  # takes a prompt and its completion, and never blocks
+CaptureTraffic = Callable[
+    [list[int], list[int], str | None], None
+]  # a prompt, its completion and adapter; never blocks
 
 
 def host_name(host: str) -> str:
@@ -25,6 +28,8 @@ def host_name(host: str) -> str:
 class ServerConfig:
     served_model_name: list[str]  # the first is the one that metrics carry
     max_num_seqs: int  # how many of the admitted requests can run at once
+    lora_modules: Sequence[LoraModule] = ()
+    max_loras: int | None = None
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: list[str] = field(default_factory=list, repr=False)  # any one of them lets a request in
@@ -62,6 +67,13 @@ class ServerConfig:
                 raise UserError(f"{name} is empty")
             if CONTROL.search("".join(values)):
                 raise UserError(f"{name} holds a control character")
+        if taken := [module.name for module in self.lora_modules if module.name in self.served_model_name]:
+            raise UserError(f"{taken[0]} names both the model and one of lora_modules")
+
+    @property
+    def model_names(self) -> list[str]:
+        """All that a request may give as its `model`."""
+        return [*self.served_model_name, *(module.name for module in self.lora_modules)]
 
     @property
     def places(self) -> int:

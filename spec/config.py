@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,17 +35,32 @@ class LoraModule:
             if not (isinstance(value, str) and value.strip() and value.isprintable()):
                 raise UserError(f"in lora_modules, each name and path must be a line of text, not {value!r}")
 
-    @classmethod
-    def parse(cls, given: str | Mapping[str, Any]) -> "LoraModule":
-        """Either of vLLM's spellings."""
-        try:
-            if isinstance(given, str) and not given.lstrip().startswith("{"):
-                return cls(*given.split("=", 1))
-            return cls(**json.loads(given) if isinstance(given, str) else given)
-        except (TypeError, ValueError, RecursionError) as error:
-            if isinstance(error, UserError):
-                raise
-            raise UserError(f'lora_modules takes NAME=PATH or {{"name": ..., "path": ...}}, not {given!r}') from None
+    def cannot_share(self, why: str) -> UserError:
+        alone = f"to serve it alone, give {self.path} as the model"
+        return UserError(f"the adapter {self.name} cannot share its base: {why}; {alone}")
+
+
+def read_lora_modules(given: object) -> list[LoraModule]:
+    """vLLM's `NAME=PATH` or its JSON object, a mapping from names to paths, or a list of those."""
+    if isinstance(given, str) and given.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            given = json.loads(given)
+    match given:
+        case "" | None:  # as a template leaves it when it has no adapters
+            return []
+        case str() if "=" in given and not given.lstrip().startswith(("{", "[")):
+            return [LoraModule(*given.split("=", 1))]
+        case list() | tuple():
+            return [module for each in given for module in read_lora_modules(each)]
+        case {"name": name, "path": path, **rest} if rest.keys() <= {"base_model_name"}:
+            return [LoraModule(name, path_text(path), rest.get("base_model_name"))]
+        case Mapping() if not given.keys() & {"name", "path"}:
+            return [LoraModule(name, path_text(path)) for name, path in given.items()]
+    raise UserError(f'lora_modules takes NAME=PATH or {{"name": NAME, "path": PATH}}, not {given!r}')
+
+
+def path_text(path: Any) -> Any:
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +69,7 @@ class EngineConfig:
     revision: str | None = None  # the model's branch, tag or commit on the hub
     tokenizer: str | None = None  # a hub name or a folder, in place of the model's own tokenizer
     base_model: str | None = None  # what an adapter is merged into, in place of the model that it names
-    lora_modules: tuple[LoraModule, ...] = ()  # adapters that share the model, unmerged
+    lora_modules: Sequence[LoraModule] = ()  # adapters that share the model, unmerged
     enable_lora: bool | None = None  # vLLM needs it beside `lora_modules`, and here only False means anything
     max_loras: int | None = None  # the most adapters in one step
     max_lora_rank: int | None = None  # an adapter of a higher rank is refused

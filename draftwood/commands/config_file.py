@@ -23,7 +23,7 @@ from draftwood.spec.utils.text_files import SpelledFloat, YamlLoader, read_text
 VERSION = 1
 TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "none", "0"), False)
 OFF_UNLESS_GIVEN = ("learn", "capture", "wandb", "lookup_memory")  # these take a value, or `false`
-JSON_SETTINGS = ("_config", "_kwargs", "_overrides", "_scaling", "_per_prompt")  # vLLM's, whose values are objects
+JSON_SETTINGS = ("_config", "_kwargs", "_overrides", "_scaling", "_per_prompt", "_modules")  # whose values are objects
 # As shells, Compose, Helm, Windows and LiteLLM spell one. Taken as text, it would be a key that anyone can guess.
 VARIABLE = re.compile(r"\$\{.*\}|\$\(.*\)|^\{\{.*\}\}$|^\$(env:)?[A-Z_][A-Z0-9_]*$|^%\w+%$|^os\.environ/")
 PASTED = {r"^```": "a Markdown fence", r"\xa0": "a no-break space", r"[\u201c\u201d\u2018\u2019]": "curly quotes"}

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from draftwood.commands.arguments import given_values
-from draftwood.spec.config import CHOICES, DEFAULT_MODEL, EngineConfig
+from draftwood.spec.config import CHOICES, DEFAULT_MODEL, EngineConfig, LoraModule, read_lora_modules
+from draftwood.spec.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,23 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-num-seqs", type=int, help=f"most requests running at once (default: {EngineConfig.max_num_seqs})")
     add("--max-token-latency-ms", type=float, help="cut prompts into chunks that keep each step this short")
     add("--tree-rows", type=int, help="a fixed tree size in place of the controller's, for measurements")
+
+
+def add_lora_flags(parser: argparse.ArgumentParser) -> None:
+    """For the commands whose requests name a model."""
+    add = parser.add_argument_group("many adapters on one model").add_argument
+    modules = 'adapters, which a request picks by its model; also {"name": NAME, "path": PATH}'
+    add("--lora-modules", type=lora_modules, action="extend", metavar="NAME=PATH", help=modules)
+    add("--enable-lora", action=argparse.BooleanOptionalAction, help="as in vLLM; --lora-modules implies it")
+    add("--max-loras", type=int, metavar="N", help="the most adapters in one step (default: all)")
+    add("--max-lora-rank", type=int, metavar="N", help="refuse an adapter of a higher rank (default: none)")
+
+
+def lora_modules(text: str) -> list[LoraModule]:
+    try:
+        return read_lora_modules(text)
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def dtype_name(text: str) -> str:

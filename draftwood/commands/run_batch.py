@@ -20,7 +20,7 @@ from draftwood.commands import serve
 from draftwood.commands import serve_flags as flags
 from draftwood.commands.arguments import given_values
 from draftwood.commands.config_file import fill_from_file
-from draftwood.commands.engine_flags import add_engine_flags, engine_settings
+from draftwood.commands.engine_flags import add_engine_flags, add_lora_flags, engine_settings
 from draftwood.commands.vllm_flags import add_vllm_flag, add_vllm_flags, needless, only
 from draftwood.server.batch import remote
 from draftwood.server.batch.identity import Identity
@@ -57,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", "--url", help=f"the address for that (default: {ServerConfig.host})")
     add("--port", dest="metrics_port", type=int, metavar="PORT", help=f"and its port (default: {ServerConfig.port})")
     add_engine_flags(parser)
+    add_lora_flags(parser)
     flags.add_cluster_flags(parser)
     add_vllm_flags(parser)
     add_vllm_flag(parser, "--response-role=", partial(only, ("assistant",), "answers are the assistant's"))

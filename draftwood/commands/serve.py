@@ -24,6 +24,7 @@ from draftwood.server.settings import CaptureTraffic, ServerConfig
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.datasets.traffic import TrafficWriter
 from draftwood.spec.errors import UserError
+from draftwood.spec.text.lora_tokenizers import pickled_with_loras
 from draftwood.spec.text.snapshot import TokenizerSnapshot
 from draftwood.spec.utils.sources import pin_commits, tokenizer_source
 from draftwood.training.learning.folder import LearnFolder
@@ -86,4 +87,6 @@ def pickled_tokenizer(args: argparse.Namespace, engine: EngineConfig, spawned: S
             return process.run(job)
 
     template = args.chat_template, bool(args.allow_special_tokens), args.default_chat_template_kwargs
+    if engine.lora_modules:
+        return elsewhere(partial(pickled_with_loras, engine, *template))
     return TokenizerSnapshot.of(tokenizer_source(engine), *template, run=elsewhere).pickled

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from draftwood.commands.arguments import given_values, json_object
-from draftwood.commands.engine_flags import add_engine_flags
+from draftwood.commands.engine_flags import add_engine_flags, add_lora_flags
 from draftwood.commands.vllm_flags import add_vllm_flags
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.server.settings import KEY_VARIABLE, ServerConfig
@@ -21,6 +21,7 @@ from draftwood.training.learning.settings import LearnConfig
 CAPTURE_MAX_MB = 1024
 NEEDS = {
     "capture_max_mb": "capture",
+    **dict.fromkeys(("max_loras", "max_lora_rank"), "lora_modules"),
     "allowed_methods": "allowed_origins",
     "allowed_headers": "allowed_origins",
     "requests_per_replica": "max_replicas",
@@ -53,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--wandb", metavar="PROJECT", help="log acceptance, throughput and latency to this W&B project")
     add("--capture", type=folder, metavar="DIR", help="record prompts and completions here, for `draftwood distill`")
     add("--capture-max-mb", type=float, metavar="MB", help=f"stop recording at this size (default: {CAPTURE_MAX_MB})")
+    add_lora_flags(parser)
     add_learn_flags(parser)
     add_cluster_flags(parser)
     add_vllm_flags(parser)

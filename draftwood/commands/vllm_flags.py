@@ -34,6 +34,8 @@ NEEDLESS = {
     "--trust-remote-code --no-trust-remote-code": "a checkpoint's own code never runs",
     "--seed=": "each request has a seed of its own, which it may set",
     "--swap-space=": "a preempted request is recomputed, not swapped out",
+    "--max-cpu-loras= --lora-extra-vocab-size=": "every adapter is loaded at start-up, and stays loaded",
+    "--fully-sharded-loras --no-fully-sharded-loras": "each tensor rank holds its own part of an adapter",
     "--block-size=": "the page size is fixed",
     "--scheduling-policy=": "requests go by priority, and then by arrival",
     "--num-speculative-tokens=": OWN_TREES,
@@ -48,7 +50,6 @@ NEEDLESS = {
 }
 REFUSED = {
     "--no-enable-prefix-caching": "the cache changes no token; to keep requests apart, give each a cache_salt",
-    "--enable-lora --lora-modules= --max-loras= --max-lora-rank=": "give the adapter as MODEL, one to a server",
     "--ssl-keyfile= --ssl-certfile= --ssl-ca-certs= --root-path= --uds= --middleware=": "use a proxy such as nginx",
     "--allow-credentials": "the key travels in a header, so --allowed-origins is enough",
     "--download-dir=": "set HF_HUB_CACHE",
@@ -62,6 +63,7 @@ REFUSED = {
 # The values that ask for what draftwood does anyway, and what to use in place of any other.
 ONLY = {
     "--pipeline-parallel-size -pp": (("1",), "use --tensor-parallel-size"),
+    "--lora-dtype": (("auto",), "use --dtype, which adapters follow"),
     "--cpu-offload-gb": (("0", "0.0"), "use --quantize, or --tensor-parallel-size"),
     "--api-server-count": (("1",), "run several servers behind a gateway"),
     "--load-format": (("auto", "safetensors"), "use a checkpoint in transformers' format"),

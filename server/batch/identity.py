@@ -31,6 +31,7 @@ class Identity:
         of_source = cache(source_digest)
         base = [of_source(source) for source in sources]
         self.weights = {"": digest(base, 8)}  # by the adapter's name
+        self.weights |= {own.name: digest([base, of_source(own.path)], 8) for own in engine.lora_modules}
         settings = settings | {name: getattr(engine, name) for name in ENGINE_SETTINGS}
         given = {name: value for name, value in settings.items() if value and value not in ("auto", "none")}
         self.settings = digest(json.dumps(given, sort_keys=True), 8)

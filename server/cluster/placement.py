@@ -20,7 +20,8 @@ def block_names(request: Request) -> list[int]:
     """A name for the prompt up to the end of each block. A clash costs only a worse choice of replica."""
     ends = range(BLOCK_TOKENS, len(request.prompt) + 1, BLOCK_TOKENS)
     blocks = (tuple(request.prompt[end - BLOCK_TOKENS : end]) for end in ends)
-    return list(accumulate(blocks, lambda name, block: hash((name, block)), initial=hash(request.cache_salt)))[1:]
+    scope = hash((request.cache_salt, request.lora))
+    return list(accumulate(blocks, lambda name, block: hash((name, block)), initial=scope))[1:]
 
 
 class Prefixes:

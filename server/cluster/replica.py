@@ -145,7 +145,8 @@ class Replica:
         if len(request.prompt) - self._prefixes.known_tokens(names) < self._cluster.prefill_min_tokens:
             self._prefixes.add(names)
             return 0
-        prompt: dict[str, Any] = {name: getattr(request, name) for name in ("id", "prompt", "priority", "cache_salt")}
+        fields = "id", "prompt", "priority", "cache_salt", "lora"
+        prompt: dict[str, Any] = {name: getattr(request, name) for name in fields}
         try:
             payload, cached = await fetch(self._pool, Export(**prompt))
             receipt = await self._run(Import(**prompt, payload=payload))

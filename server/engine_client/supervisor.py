@@ -15,7 +15,7 @@ from draftwood.server.engine_client.worker import load_without_draft
 from draftwood.server.protocol.errors import ApiError
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
-from draftwood.spec.outputs import Output, Step, StepStats
+from draftwood.spec.outputs import LoraInfo, Output, Step, StepStats
 from draftwood.spec.scheduling.request import ModelInfo, Request
 from draftwood.spec.utils import hub
 
@@ -45,6 +45,7 @@ class Supervisor:
         self._in_engine: dict[str, ResumableRequest] = {}  # by attempt id
         self._alone: ResumableRequest | None = None
         self._outbox: list[Request | Abort | ReplaceDraft] = []
+        self._loras: dict[str, LoraInfo] = {}  # the last engine's
         self._link: Link
 
     async def run(self, on_ready: Callable[[ModelInfo], None], on_step: Callable[[StepStats], None]) -> NoReturn:
@@ -124,6 +125,7 @@ class Supervisor:
             self._on_output(message.request_id, message.error)
         elif isinstance(message, ModelInfo):
             self.ready = self._has_served = True
+            self._follow_loras(message.loras)
             self._resume()
             self._on_ready(message)
         elif isinstance(message, DraftReplaced):
@@ -132,6 +134,16 @@ class Supervisor:
             self.on_problem(message.text)
         else:
             self._failure = message
+
+    def _follow_loras(self, loras: dict[str, LoraInfo]) -> None:
+        """Trainers write over an adapter's folder. No answer may begin with the old weights and end with the new."""
+        changed = {name for name, own in self._loras.items() if own.digest != loras[name].digest}
+        for name in changed:
+            log.warning("the files of the adapter %s have changed, and the engine now serves the new ones", name)
+        for entry in [own for own in self._unfinished.values() if own.tokens and own.request.lora in changed]:
+            if self._unfinished.pop(entry.request.id, None):
+                entry.deliver(ApiError(503, "The adapter changed while the engine restarted.", code="adapter_changed"))
+        self._loras = loras
 
     def _on_replaced(self, reply: DraftReplaced | None) -> None:
         if self._replaced and not self._replaced.done():

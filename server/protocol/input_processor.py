@@ -3,7 +3,7 @@
 import secrets
 import uuid
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -34,10 +34,20 @@ COUNTED_CHARS = 1 << 18  # a longer text is first counted in parts of this size,
 
 
 class InputProcessor:
-    def __init__(self, tokenizer: Tokenizer, info: ModelInfo) -> None:
-        self.tokenizer, self.info = tokenizer, info
+    def __init__(self, tokenizer: Tokenizer, info: ModelInfo, lora: str | None = None) -> None:
+        self.tokenizer, self.info, self.lora = tokenizer, info, lora
         self.reply_syntax = ReplySyntax(tokenizer.template, eos_tokens=info.eos_tokens)
         self._most_chars = info.max_model_len * tokenizer.longest_token_chars
+
+    def for_lora(self, name: str, sampling_defaults: Mapping[str, float] | None = None) -> "InputProcessor":
+        """For the requests that pick this adapter. `sampling_defaults` win over its own."""
+        own, tokenizer = self.info.loras[name], self.tokenizer.of_loras.get(name, self.tokenizer)
+        eos = {token for token in [tokenizer.hf.eos_token_id] if token is not None and token < self.info.vocab_size}
+        eos_tokens, defaults = (
+            self.info.eos_tokens | own.eos_tokens | eos,
+            {**own.sampling_defaults, **(sampling_defaults or {})},
+        )
+        return InputProcessor(tokenizer, replace(self.info, eos_tokens=eos_tokens, sampling_defaults=defaults), name)
 
     def render(self, body: ChatBody | GenerateBody | TokenizeBody) -> RenderedChat:
         check_wanted()
@@ -129,6 +139,7 @@ class InputProcessor:
                     raise RequestError(f"{name} cannot be used with structured output or an enforced tool call", name)
         settings |= {name: value for name in SAMPLING_FIELDS if (value := getattr(body, name)) is not None}
         settings["top_k"] = max(0, int(settings.get("top_k", 0)))  # -1 is vLLM's way to say "all"
+        ends = self.info.eos_tokens if self.lora and not body.ignore_eos else ()  # the engine knows only the base's
         return Request(
             id="",
             prompt=[],
@@ -138,12 +149,13 @@ class InputProcessor:
                 bad_words=suppressed + self._bad_words(body.bad_words),
                 logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
             ),
-            stop_tokens=frozenset(body.stop_token_ids),
+            stop_tokens=frozenset((*body.stop_token_ids, *ends)),
             ignore_eos=body.ignore_eos,
             min_tokens=body.min_tokens,
             prediction=self._prediction(body),
             priority=body.priority,
             cache_salt=body.cache_salt,
+            lora=self.lora,
             **fields,
         )
 

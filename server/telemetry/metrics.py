@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry, Histogram, disable_created_metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from draftwood.server.protocol.choice import Choice, ChoiceOutput, Usage
+from draftwood.server.telemetry.lora_metrics import LoraMetrics
 from draftwood.spec.outputs import StepStats
 from draftwood.spec.scheduling.request import ModelInfo
 
@@ -73,6 +74,7 @@ class Metrics:
         self.responses: Counter[int] = Counter()  # by status
         self.draft_swaps = self.learning_problems = 0
         self.learning: Callable[[], dict[str, Any]] | None = None  # with --learn, gives learning's report
+        self.loras: LoraMetrics | None = None  # with --lora-modules
         self._model, self._count_admitted = model, count_admitted
         self._info: ModelInfo | None = None
         self._starts = self._transferred = 0
@@ -119,6 +121,8 @@ class Metrics:
             self._totals["prefix_cache_hits"] += choice.cached_tokens
         if output.finish:
             self._finishes[output.finish] += 1
+        if self.loras:
+            self.loras.count_tokens(choice, output)
 
     def on_request(self, timings: Timings, choices: list[Choice]) -> None:
         for field, (name, _) in TIMINGS.items():
@@ -164,6 +168,8 @@ class Metrics:
         yield self._counter("draftwood:transferred_tokens", "Prompt tokens from a prefill pool.", self._transferred)
         yield self._counter("draftwood:engine_restarts", "Engines started after a death.", max(0, self._starts - 1))
         yield self._counter("draftwood:draft_swaps", "Drafts installed since the start.", self.draft_swaps)
+        if self.loras:
+            yield from self.loras.collect()
         if self.learning:
             yield from self._collect_learning(self.learning())
 

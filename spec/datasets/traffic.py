@@ -44,9 +44,11 @@ class TrafficWriter:
         self._thread = threading.Thread(target=self._run, name="capture", daemon=True)
         self._thread.start()
 
-    def record(self, prompt: Sequence[int], answer: Sequence[int]) -> None:
+    def record(self, prompt: Sequence[int], answer: Sequence[int], lora: str | None = None) -> None:
         if answer and self._thread.is_alive() and self._rows.qsize() < BACKLOG:
-            self._rows.put({"prompt_tokens": list(prompt), "answer_tokens": list(answer)})
+            self._rows.put(
+                ({"lora": lora} if lora else {}) | {"prompt_tokens": list(prompt), "answer_tokens": list(answer)}
+            )
 
     def close(self) -> None:
         """Write what is waiting."""

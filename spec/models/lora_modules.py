@@ -12,7 +12,7 @@ from draftwood.spec.errors import UserError
 from draftwood.spec.models.adapter import Adapter, is_plain_lora, read_adapter, read_settings
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.generation_config import GenerationConfig
-from draftwood.spec.models.layers.lora import LoraAdapter, cannot_run_unmerged
+from draftwood.spec.models.layers.lora import LoraAdapter
 from draftwood.spec.outputs import LoraInfo
 from draftwood.spec.utils.hub import find
 from draftwood.spec.utils.sources import lora_folder
@@ -29,11 +29,11 @@ def read_lora(index: int, module: LoraModule, config: EngineConfig, base: Checkp
     if not is_plain_lora(settings):
         kind = settings.get("peft_type")
         why = "its settings or its start change more than a plain LoRA does" if kind == "LORA" else f"it is {kind}"
-        raise cannot_run_unmerged(module, why)
+        raise module.cannot_share(why)
     trained_on = str(settings.get("base_model_name_or_path") or base.name)
     adapter = read_adapter(folder := find(module.path, pickles=True), f"{name}, of {trained_on}", base)
     if why := beyond_lora(adapter, base):
-        raise cannot_run_unmerged(module, why)
+        raise module.cannot_share(why)
     rank = max(lora.b.shape[-1] for lora in adapter.loras.values())
     if rank > (config.max_lora_rank or rank):
         raise UserError(f"the adapter {name} has the rank {rank}, but max_lora_rank is {config.max_lora_rank}")

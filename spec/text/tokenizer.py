@@ -39,6 +39,7 @@ class Tokenizer:
         self.special_tokens = frozenset(token for token, added in self._added.items() if added.special)
         self._adds_bos = self._core.encode("").ids[:1] == [hf.bos_token_id]
         self._bos = hf.bos_token_id
+        self.of_loras: dict[str, Tokenizer] = {}  # of the served adapters that frame chats in their own way
 
     @classmethod
     def load(

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import re
 import shlex
@@ -64,7 +65,7 @@ def test_several_served_names_may_follow_one_flag_unless_one_of_them_is_the_mode
     [
         ("--quantization bitsandbytes", "--quantize int8, int4 or fp8"),
         ("--pipeline-parallel-size 2", "--tensor-parallel-size"),
-        ("--lora-modules a=b c=d", "adapter as MODEL"),
+        ("--lora-dtype float16", "--dtype"),
         ("""--speculative-config '{"method": "medusa", "model": "a"}'""", "eagle3"),
         ("--speculative-config {method:ngram}", "JSON object"),
         ("""--override-generation-config '{"temperature": -1}'""", "temperature must be between"),
@@ -153,3 +154,37 @@ def test_a_vllm_recipe_serves_and_only_allowed_origins_may_read_it():
             assert (preflight.is_success, served.status_code, refused.status_code) == expected
             for reply in (preflight, served, refused):
                 assert reply.headers.get("access-control-allow-origin") == allowed
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        """--enable-lora --lora-modules sql=org/a=b '{"name": "team/chat", "path": "./c", "base_model_name": null}'""",
+        "--lora_modules sql=org/a=b --lora-modules= --lora-modules team/chat=./c",
+        "enable-lora: true\nlora-modules:\n  - sql=org/a=b\n  - {name: team/chat, path: ./c}",
+        "lora-modules: {sql: org/a=b, team/chat: ./c}",
+    ],
+)
+def test_adapters_are_named_in_each_spelling(parse, tmp_path, given):
+    (file := tmp_path / "vllm.yaml").write_text(given)
+    config = EngineConfig(**engine_settings(parse(f"m {given}" if given.startswith("-") else f"m --config {file}")))
+    assert [(own.name, own.path) for own in config.lora_modules] == [("sql", "org/a=b"), ("team/chat", "./c")]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("a=b a=c", "two adapters named a"),
+        ("m=b", "m names both"),
+        ("a=b --no-enable-lora", "enable_lora is off"),
+        ("a=b --max-loras 0", "max_loras must be above 0"),
+        ("./folder", "NAME=PATH"),
+        ("a=", "a line of text"),
+        ("""'{"name": "a"}'""", "NAME=PATH"),
+        ("""'{"name": "a", "path": "b=c"'""", "NAME=PATH"),
+    ],
+)
+def test_a_wrong_list_of_adapters_gets_one_line(capsys, line, cause):
+    with contextlib.suppress(SystemExit):
+        assert main(["serve", "m", "--lora-modules", *shlex.split(line)])
+    assert cause in capsys.readouterr().err.splitlines()[-1]

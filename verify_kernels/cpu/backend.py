@@ -50,13 +50,13 @@ def address_or_null(x: Tensor | None) -> int:
     return 0 if x is None else address(x, *x.shape)
 
 
-def lora_ids(mapping: LoraMapping | None, rows: int) -> int:
-    """Their address, or null if no row has an adapter."""
+def lora_ids(mapping: LoraMapping | None, rows: int) -> tuple[int, ...]:
+    """The last argument of a `run`: their address, if any row has an adapter."""
     if mapping is None or (ids := mapping.ids) is None:
-        return 0
+        return ()
     if ids.shape != (rows,) or ids.dtype is not torch.int64 or not ids.is_contiguous():
         raise ValueError(f"expected {rows} contiguous int64 ids, not {ids.dtype} of {tuple(ids.shape)}")
-    return ids.data_ptr()
+    return (ids.data_ptr(),)
 
 
 class CpuRowOp:
@@ -71,9 +71,9 @@ class CpuRowOp:
         ids = lora_ids(self.mapping, rows)
         if add_to is None:
             out = torch.empty(rows, self.outputs, dtype=FLOAT)
-            self.native.run(address(x, rows, self.inputs), rows, out.data_ptr(), False, ids)
+            self.native.run(address(x, rows, self.inputs), rows, out.data_ptr(), False, *ids)
             return out
-        self.native.run(address(x, rows, self.inputs), rows, address(add_to, rows, self.outputs), True, ids)
+        self.native.run(address(x, rows, self.inputs), rows, address(add_to, rows, self.outputs), True, *ids)
         return add_to
 
 
@@ -99,7 +99,7 @@ class CpuLinear(CpuRowOp):
             self.native.set_rows(list(rows[part]), *source, 0 if biases is None else address(biases, count))
 
     def add_loras(self, mapping: LoraMapping, loras: Loras) -> None:
-        """A step reads every adapter that it uses, so beside 8-bit or 4-bit weights they are kept in 8 bits."""
+        """A step reads every adapter that it uses, so beside integer weights they are kept in 8 bits."""
         self.mapping, self.lora_memory, kernels = mapping, list[Tensor](), self.kernels
         dtype = torch.int8 if self.rounded else kernels.dtype
         for index, parts in loras.items():
@@ -197,7 +197,7 @@ class CpuStack(Stack):
         states = {layer: torch.empty(rows, self.outputs, dtype=FLOAT) for layer in aux_layers}
         copies = [(layer, state.data_ptr()) for layer, state in states.items()]
         streams = address(x, rows, self.inputs), address(residual, rows, self.outputs)
-        self.native.run(*streams, native_batch, copies, lora_ids(self.mapping, rows))
+        self.native.run(*streams, native_batch, copies, *lora_ids(self.mapping, rows))
         return states
 
 
@@ -264,7 +264,7 @@ class CpuKernels:
             stored, outputs, inputs, gated, self.native_norm(norm), self.native.Activation(*activation)
         )
         linear = CpuLinear(self, native, outputs, inputs, norm)
-        linear.gated, linear.rounded = gated, quantize in ("int8", "int4")
+        linear.gated, linear.rounded = gated, quantize in self.integer_schemes
         end = 0
         for part in parts_of(weight):
             start, end = end, end + len(part)

@@ -80,7 +80,7 @@ def describe(app: Litestar) -> Json:
         content["schema"] = reference
     for schema in schemas.values():
         if "model" in schema["properties"]:
-            schema["properties"]["model"] = {"enum": app.state.service.config.served_model_name}
+            schema["properties"]["model"] = {"enum": app.state.service.config.model_names}
     return {
         "openapi": "3.1.0",
         "info": {"title": "draftwood", "version": __version__},

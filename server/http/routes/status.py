@@ -13,14 +13,14 @@ PROBE = [HttpMethod.GET, HttpMethod.HEAD]
 @get("/v1/models", summary="The names served")
 async def models(request: HttpRequest) -> Json:
     service = service_of(request)
-    return {"object": "list", "data": [describe(service, name) for name in service.config.served_model_name]}
+    return {"object": "list", "data": [describe(service, name) for name in service.config.model_names]}
 
 
 @get("/v1/models/{name:path}", summary="One of the names served")
 async def model(request: HttpRequest) -> Json:
     service, name = service_of(request), request.path_params["name"].strip("/")
     # The router folds slashes, and a model that was given as a folder may have some at either end.
-    name = next((served for served in service.config.served_model_name if served.strip("/") == name), name)
+    name = next((served for served in service.config.model_names if served.strip("/") == name), name)
     return describe(service, service.name_for(name))
 
 
@@ -47,7 +47,11 @@ async def metrics(request: HttpRequest) -> Response[bytes]:
 
 def describe(service: Service, name: str) -> Json:
     card = {"id": name, "object": "model", "created": service.started, "owned_by": "draftwood"}
-    return card | {"max_model_len": service.processor.info.max_model_len}
+    card |= {"max_model_len": service.processor.info.max_model_len}
+    base = service.config.served_model_name[0]
+    return card | next(
+        ({"parent": own.base_model_name or base} for own in service.config.lora_modules if own.name == name), {}
+    )
 
 
 HANDLERS = [models, model, version, ready, live, metrics]

@@ -37,8 +37,7 @@ async def tokenizer_info(request: HttpRequest) -> Json:
 
 
 def to_tokens(service: Service, body: TokenizeBody) -> Json:
-    service.name_for(body.model)
-    processor = service.processor
+    processor = service.processor_for(body.model)
     check_prompt_or_messages(body)
     if body.prompt is None:
         tokens, opening = processor.chat_tokens(body), processor.tokenizer.encode("", bool(body.add_special_tokens))[:1]
@@ -55,12 +54,12 @@ def to_tokens(service: Service, body: TokenizeBody) -> Json:
 
 
 def to_text(service: Service, body: DetokenizeBody) -> Json:
-    service.name_for(body.model)
-    vocab_size = service.processor.info.vocab_size
+    processor = service.processor_for(body.model)
+    vocab_size = processor.info.vocab_size
     if max(body.tokens, default=0) >= vocab_size:
         raise RequestError(f"tokens holds a token id outside 0 to {vocab_size - 1}", "tokens")
-    check_chars(service.processor.text_bytes(body.tokens), "tokens", "as text")
-    return {"prompt": service.processor.tokenizer.decode(body.tokens, skip_special_tokens=False)}
+    check_chars(processor.text_bytes(body.tokens), "tokens", "as text")
+    return {"prompt": processor.tokenizer.decode(body.tokens, skip_special_tokens=False)}
 
 
 HANDLERS = [tokenize, detokenize, tokenizer_info]

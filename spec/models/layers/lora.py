@@ -85,9 +85,4 @@ class LoraSet:
     def check_all_used(self) -> None:
         for adapter in self.adapters:
             if strays := adapter.weights.keys() - self.asked:
-                raise cannot_run_unmerged(adapter.module, f"its update to {min(strays)} runs only when it is merged")
-
-
-def cannot_run_unmerged(module: LoraModule, why: str) -> UserError:
-    alone = f"to serve it alone, give {module.path} as the model"
-    return UserError(f"the adapter {module.name} cannot share its base: {why}; {alone}")
+                raise adapter.module.cannot_share(f"its update to {min(strays)} runs only when it is merged")

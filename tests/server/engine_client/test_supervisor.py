@@ -1,4 +1,5 @@
 import asyncio
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 
 from draftwood.server.engine_client.supervisor import Supervisor
 from draftwood.spec.config import EngineConfig
+from draftwood.spec.outputs import LoraInfo, Output
 from draftwood.spec.sampling.params import SamplingParams
 from draftwood.spec.scheduling.request import Request
 from draftwood.spec.utils.channel import pack
@@ -71,3 +73,24 @@ def test_what_choices_share_is_sent_once(monkeypatch):
     tokens, _ = supervise([f"choice-{n}" for n in range(32)], script)
     assert all(each == script[: len(SCRIPT) + 1] for each in tokens.values())
     assert sum(map(len, sent)) < 2 * len(pack(script))
+
+
+def test_an_answer_that_has_begun_never_goes_on_with_an_adapters_new_weights():
+    def info(**digests):
+        loras = {name: LoraInfo(1, digest, frozenset(), {}) for name, digest in digests.items()}
+        return replace(ScriptedEngine(EngineConfig()).info, loras=loras)
+
+    async def main():
+        supervisor, failed = Supervisor(ScriptedEngine, EngineConfig()), []
+        supervisor._on_ready, supervisor._flush = [].append, list
+        supervisor._on_message(info(same="1", changed="2"))
+        for name in ("same begun", "changed begun", "changed waiting"):
+            request = Request(id=name, prompt=[1], max_tokens=9, lora=name.split()[0])
+            supervisor.submit(request, lambda news, name=name: isinstance(news, Exception) and failed.append(name))
+            if name.endswith("begun"):
+                supervisor._on_output(f"{name}#1", Output(name, [5]))
+        supervisor._on_message(info(same="1", changed="3"))
+        assert failed == ["changed begun"]
+        assert [request.id for request in supervisor._outbox[3:]] == ["same begun#2", "changed waiting#2"]
+
+    asyncio.run(main())

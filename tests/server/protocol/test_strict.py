@@ -40,7 +40,7 @@ HARMLESS = {
 @pytest.fixture(scope="module")
 def routes():
     routes = Routes()
-    service = SimpleNamespace(name_for=str, processor=routes.processor)
+    service = SimpleNamespace(processor_for=lambda _: routes.processor)
     for path, kind, work in (
         ("/tokenize", TokenizeBody, tokens.to_tokens),
         ("/detokenize", DetokenizeBody, tokens.to_text),
