@@ -85,7 +85,8 @@ def run(args: argparse.Namespace) -> int:
         rows, source = open_input(args, stack)
         results = stack.enter_context(closing(ResultFile(output_path(args), source)))
         listener = stack.enter_context(listen(config.host, metrics_port(args))) if args.enable_metrics else None
-        spawned = None if flags.cluster_config(args).needs_ray else stack.enter_context(head_start(*serve.SLOW_IMPORTS))
+        starting = head_start(*serve.SLOW_IMPORTS, config=engine)
+        spawned = None if flags.cluster_config(args).needs_ray else stack.enter_context(starting)
         plain = Counter(row.plain for row in results.match(rows, identity_of(args, engine)))
         check_prompt_flags(args, plain[True], plain[False])
         for note in [*args.notes, *flags.idle_flags(args)]:

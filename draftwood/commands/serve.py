@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
         listen(config.host, config.port) as listener,
         open_capture(args, engine) as capture,
         LearnFolder(learn.folder).held() if learn else nullcontext(),
-        nullcontext() if flags.cluster_config(args).needs_ray else head_start(*SLOW_IMPORTS) as spawned,
+        nullcontext() if flags.cluster_config(args).needs_ray else head_start(*SLOW_IMPORTS, config=engine) as spawned,
     ):
         from draftwood.server.http.lifecycle import serve  # slow, so after the mistakes that can be reported at once
 

@@ -8,7 +8,9 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, NamedTuple, cast
 
+from draftwood.server.engine_client.warm_memory import needed_bytes
 from draftwood.server.engine_client.wire import Errand
+from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.spec.utils import hub
 from draftwood.spec.utils.channel import Channel, Unpacker, pack
@@ -44,6 +46,7 @@ class Link(asyncio.BufferedProtocol):
 class Spawned(NamedTuple):
     process: subprocess.Popen[bytes]
     socket: socket.socket
+    preloaded: tuple[str, ...]
 
     def run(self, errand: Callable[[], bytes]) -> bytes:
         """Block until the process has called `errand`, and return the result. Only before it is started."""
@@ -66,18 +69,20 @@ def died_loading(status: int) -> UserError:
     return UserError(f"the engine ended with {ending(status)} while loading; is there enough memory?")
 
 
-def spawn(*preloaded: str) -> Spawned:
-    """It imports those modules, and then waits to be told what to build."""
+def spawn(*preloaded: str, config: EngineConfig | None = None) -> Spawned:
+    """It imports those modules, and then waits to be told what to build. `config` says what that is likely to be."""
+    warm_bytes = needed_bytes(config) if config and preloaded else 0
     ours, theirs = socket.socketpair()
     with theirs:
-        command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(theirs.fileno()), *preloaded]
-        return Spawned(subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]), ours)
+        command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(theirs.fileno()), str(warm_bytes)]
+        process = subprocess.Popen([*command, *preloaded], stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+        return Spawned(process, ours, preloaded)
 
 
 @contextmanager
-def head_start(*preloaded: str) -> Iterator[Spawned]:
+def head_start(*preloaded: str, config: EngineConfig | None = None) -> Iterator[Spawned]:
     """A process that does its slow imports while the front end does its own."""
-    spawned = spawn(*preloaded)
+    spawned = spawn(*preloaded, config=config)
     with spawned.socket, spawned.process:
         try:
             yield spawned
@@ -87,10 +92,10 @@ def head_start(*preloaded: str) -> Iterator[Spawned]:
 
 @asynccontextmanager
 async def engine_process(
-    on_message: Callable[[Any], None], spawned: Spawned | None = None
+    on_message: Callable[[Any], None], spawned: Spawned
 ) -> AsyncIterator[tuple[subprocess.Popen[bytes], Link]]:
     """On leaving, the process is gone and its memory is free."""
-    process, ours = spawned or spawn()
+    process, ours, _ = spawned
     transport, link = await asyncio.get_running_loop().create_connection(lambda: Link(on_message), sock=ours)
     try:
         yield process, link

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from draftwood.server.engine_client.backend import Deliver
-from draftwood.server.engine_client.process import Link, Spawned, died_loading, ending, engine_process
+from draftwood.server.engine_client.process import Link, Spawned, died_loading, ending, engine_process, spawn
 from draftwood.server.engine_client.resumption import ResumableRequest
 from draftwood.server.engine_client.wire import Abort, DraftReplaced, Problem, Refusal, ReplaceDraft, Start, Tap
 from draftwood.server.engine_client.worker import load_without_draft
@@ -36,7 +36,7 @@ class Supervisor:
         first: Spawned | None = None,
     ) -> None:
         """`load` and `open_tap` are pickled, and called in each new process: one for its engine, and one with it."""
-        self.ready, self._spawned = False, first
+        self.ready, self._spawned, self._preloaded = False, first, first.preloaded if first else ()
         self.on_problem: Callable[[str], None] = log.warning
         self._load, self._config, self._open_tap, self._has_served = load, config, open_tap, False
         self._replacing = asyncio.Lock()
@@ -91,7 +91,7 @@ class Supervisor:
     async def _live_once(self, build: Callable[[], object]) -> UserError | None:
         """Run one process until it dies. Return why, if it never got as far as serving."""
         self._failure: UserError | None = None
-        spawned, self._spawned = self._spawned, None
+        spawned, self._spawned = self._spawned or spawn(*self._preloaded, config=self._config), None
         async with engine_process(self._on_message, spawned) as (process, self._link):
             self._link.send(Start(hub.commits, build, self._open_tap, restart=self._has_served))
             await self._wait_for_death()

@@ -13,8 +13,11 @@ from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import psutil
+
 from draftwood.server.engine_client.draft_swap import DraftSwap
 from draftwood.server.engine_client.intake import Intake
+from draftwood.server.engine_client.warm_memory import note_needed_bytes, warming
 from draftwood.server.engine_client.wire import Errand, Problem, ReplaceDraft, Start, Tap
 from draftwood.server.logs import configure_logging, progress
 from draftwood.spec.config import EngineConfig
@@ -37,7 +40,9 @@ def load_engine(config: EngineConfig) -> "Engine":
     from draftwood.build_engine import build_engine
     from draftwood.drafts.remedy import remedy
 
+    before_bytes = psutil.Process().memory_info().rss
     engine = build_engine(config)
+    note_needed_bytes(config, psutil.Process().memory_info().rss - before_bytes)
     target, kernels = engine.model.checkpoint, engine.model.kernels
     rounded = config.quantize != "none" or target.quantization.method or target.has_blocks
     weight_bits = 8 * kernels.dtype.itemsize if kernels.draft_quantize == "int8" and not rounded else None
@@ -130,8 +135,9 @@ def main() -> None:
     link = socket.socket(fileno=int(sys.argv[1]))
     link.set_inheritable(False)  # the front end learns of a death from the socket, so no child may keep it open
     gc.disable()  # collecting among so many new modules would take a quarter of the time
-    for name in sys.argv[2:]:
-        importlib.import_module(name)
+    with warming(int(sys.argv[2])):
+        for name in sys.argv[3:]:
+            importlib.import_module(name)
     gc.freeze()
     gc.enable()
     with link, suppress(EOFError, ConnectionError):
