@@ -12,6 +12,7 @@ from draftwood.spec.build import assemble, context_length
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.engine import Engine
 from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.models.layers.loader import caching_weights
 from draftwood.spec.models.lora_modules import read_loras
 from draftwood.spec.models.model import Model, load_model
 from draftwood.spec.parallel.leader import LeaderModel
@@ -27,7 +28,8 @@ def build_engine(config: EngineConfig) -> Engine:
         model: Model = LeaderModel(config, checkpoint, dtype, max_len)
     else:
         kernels = load_kernels(config.backend, config.device, dtype, config.threads)
-        model = load_model(checkpoint, kernels, max_len, config.quantize)
+        with caching_weights(kernels):
+            model = load_model(checkpoint, kernels, max_len, config.quantize)
     if adapters:
         model.add_loras(adapters)
     del adapters  # the layers have their own copies, and the KV pool is sized from what is free

@@ -298,6 +298,13 @@ class KVCache(Protocol):
         """Copy slots in every layer, as if one after another in the order given."""
 
 
+class WeightCache(Protocol):
+    def fill(
+        self, kind: str, sources: Callable[[], Iterable[Any]], parts: Sequence[Any], make: Callable[[], object]
+    ) -> None:
+        """Give `parts` the bytes that `make` once wrote to them from the same `sources`, or else call it."""
+
+
 class Kernels(Protocol):
     name: str  # for people to read. Code asks what a back end can do, and never which one it has
     backend: str  # what `load_kernels` knows it as
@@ -308,6 +315,7 @@ class Kernels(Protocol):
     integer_schemes: Sequence[str]  # the values of `quantize` that give integer weights, narrowest first
     draft_quantize: str  # the quickest for a draft, whose rounding never reaches the output
     graphs: GraphKernels | None
+    weight_cache: WeightCache | None  # while it is set, a back end that is slow to pack keeps its layers there
 
     def linear(
         self,

@@ -30,6 +30,7 @@ from draftwood.verify_kernels.interface import (
     Ranking,
     SamplingMetadata,
     Stack,
+    WeightCache,
 )
 from draftwood.verify_kernels.noise import gumbel
 
@@ -274,6 +275,7 @@ class ReferenceKernels:
     gathers_blocks = False
     integer_schemes: Sequence[str] = ()
     graphs: GraphKernels | None = None
+    weight_cache: WeightCache | None = None
     dtype = torch.float32
 
     def __init__(self, device: torch.device | str = "cpu") -> None:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
+from draftwood.spec.models.layers.loader import caching_weights
 from draftwood.spec.models.layers.lora import LoraAdapter
 from draftwood.spec.models.model import LoraIds
 from draftwood.spec.parallel.graphs import FollowerGraphs
@@ -35,7 +36,8 @@ class Follower:
     ) -> None:
         self.channel, self.folder, self.shard = channel, folder, shard
         self.kernels = load_kernels(config.backend, config.device, dtype, config.threads)
-        self.model = ShardModel(shard, self.kernels, max_len, config.quantize)
+        with caching_weights(self.kernels):
+            self.model = ShardModel(shard, self.kernels, max_len, config.quantize)
 
     def join(self) -> None:
         join_group(self.folder, self.shard.rank, self.shard.ranks, self.kernels.device)

@@ -11,6 +11,7 @@ from torch import Tensor
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.models.layers.loader import caching_weights
 from draftwood.spec.models.layers.lora import LoraAdapter
 from draftwood.spec.models.model import LoraIds, Tokens
 from draftwood.spec.parallel.ranks import Ranks
@@ -57,7 +58,9 @@ class LeaderModel(ShardModel):
         try:
             for rank, other in enumerate(others, 1):
                 self.ranks.start(Shard.of(checkpoint, rank, config.tensor_parallel_size), other, dtype, max_len)
-            super().__init__(Shard.of(checkpoint, 0, config.tensor_parallel_size), kernels, max_len, config.quantize)
+            with caching_weights(kernels):
+                shard = Shard.of(checkpoint, 0, config.tensor_parallel_size)
+                super().__init__(shard, kernels, max_len, config.quantize)
             self.ranks.join(kernels.device)
         except BaseException:
             self.close()

@@ -1,6 +1,7 @@
 """The kernel interface on the C++ in `native/`. Activations are contiguous float32 throughout."""
 
 import importlib
+import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from draftwood.verify_kernels.cpu.lora import pack_lora
 from draftwood.verify_kernels.cpu.machine import choose_instruction_set, usable_cores
 from draftwood.verify_kernels.errors import UnsupportedError
 from draftwood.verify_kernels.graph_kernels import GraphKernels
+from draftwood.verify_kernels.identity import identity
 from draftwood.verify_kernels.interface import (
     SILU,
     Activation,
@@ -32,6 +34,7 @@ from draftwood.verify_kernels.interface import (
     Ranking,
     SamplingMetadata,
     Stack,
+    WeightCache,
 )
 from draftwood.verify_kernels.reference import penalize, soft_cap
 
@@ -85,6 +88,13 @@ class CpuLinear(CpuRowOp):
         self.kernels = kernels
         self.memory, self.formats = kernels.arena.take(native.bytes()), kernels.formats
         native.use_memory(self.memory.data_ptr())
+
+    def pack(self, weight: Weight, bias: Tensor | None) -> None:
+        end = 0
+        for part in parts_of(weight):
+            start, end = end, end + len(part)
+            rows = part.widened() if isinstance(part, Codes) else part
+            self.replace_rows(range(start, end), rows, None if bias is None else bias[start:end])
 
     def replace_rows(self, rows: Sequence[int], weight: Table, bias: Tensor | None = None) -> None:
         for at in range(0, len(rows), PACK_ROWS):
@@ -217,6 +227,7 @@ class CpuKernels:
     gathers_blocks = True
     integer_schemes: Sequence[str] = ("int4", "int5", "int6", "int8")
     graphs: GraphKernels | None = None
+    weight_cache: WeightCache | None = None
 
     def __init__(self, dtype: torch.dtype = FLOAT, threads: int | None = None, isa: str | None = None) -> None:
         isa, threads = choose_instruction_set(isa), threads or usable_cores()
@@ -265,11 +276,12 @@ class CpuKernels:
         )
         linear = CpuLinear(self, native, outputs, inputs, norm)
         linear.gated, linear.rounded = gated, quantize in self.integer_schemes
-        end = 0
-        for part in parts_of(weight):
-            start, end = end, end + len(part)
-            rows = part.widened() if isinstance(part, Codes) else part
-            linear.replace_rows(range(start, end), rows, None if bias is None else bias[start:end])
+        if self.weight_cache is None:
+            linear.pack(weight, bias)
+        else:
+            sources = [self.native, sys.modules[__name__], stored.name, gated, weight, bias]
+            packed = [linear.memory.numpy(), native.scales(), native.biases()]
+            self.weight_cache.fill("weights", partial(identity, sources), packed, partial(linear.pack, weight, bias))
         return linear
 
     def scheme_that_keeps(self, codes: Codes) -> str | None:

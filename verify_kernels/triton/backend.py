@@ -24,6 +24,7 @@ from draftwood.verify_kernels.interface import (
     Ranking,
     SamplingMetadata,
     Stack,
+    WeightCache,
     encode_draws,
 )
 from draftwood.verify_kernels.reference import gather, soft_cap
@@ -48,6 +49,7 @@ class TritonKernels:
     quickest_kv_dtype, draft_quantize = "auto", "none"
     gathers_blocks = False
     integer_schemes: Sequence[str] = ("int4", "int8")
+    weight_cache: WeightCache | None = None
 
     def __init__(self, device: torch.device | str, dtype: torch.dtype, gpu: DeviceProperties | None = None) -> None:
         self.device, self.dtype = torch.device(device), dtype

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from draftwood.spec.models.layers.lora import LoraSet
 from draftwood.spec.models.layers.weights import Projection, RMSNorm
 from draftwood.spec.models.rope import Rope
+from draftwood.spec.utils.cache import DiskCache
 from draftwood.verify_kernels.codes import Blocks, Codes, Stored, Table, Weight, joined, parts_of
 from draftwood.verify_kernels.interface import SILU, Activation, Kernels, Linear, Norm, RowOp
 
@@ -32,6 +34,16 @@ class Tensors(Protocol):
     def table(self, name: str, *shape: int) -> Table: ...
 
     def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Stored: ...
+
+
+@contextmanager
+def caching_weights(kernels: Kernels) -> Iterator[None]:
+    """Around the load of a target. Drafts stay out: one that was learned from traffic is erased with its own folder."""
+    kernels.weight_cache = DiskCache()
+    try:
+        yield
+    finally:
+        kernels.weight_cache = None
 
 
 def as_index(rows: Sequence[int]) -> slice | list[int]:
