@@ -43,7 +43,7 @@ def _unread_weights(mtp: MtpConfig, checkpoint: Checkpoint) -> list[str]:
 class MtpModel(DraftModel):
     """Its features are hidden states after a last norm: the target's at first, and then its own."""
 
-    key_shift = 1
+    key_shift, guesses_chains = 1, True
     cache: KVCache
     vocabulary: Vocabulary
 

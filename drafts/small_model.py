@@ -13,7 +13,7 @@ from draftwood.verify_kernels.batch import Batch, upload
 
 
 class SmallModel(DraftModel):
-    name = "model"
+    name, guesses_chains = "model", True
 
     def __init__(self, model: Model, target_vocab_size: int) -> None:
         self.model, self.kernels, shape = model, model.kernels, model.architecture

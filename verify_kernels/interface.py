@@ -376,8 +376,8 @@ class Kernels(Protocol):
     def sample(self, logits: Tensor, how: SamplingMetadata, position: int) -> int:
         """The token for `position`, from logits of [vocabulary]: the best after adding `noise.gumbel`."""
 
-    def rank(self, logits: Tensor, count: int) -> Ranking:
-        """The `count` best of [rows, vocabulary]."""
+    def rank(self, logits: Tensor, count: int, totals: bool = True) -> Ranking:
+        """The `count` best of [rows, vocabulary]. Without `totals` it may be quicker, and `log_totals` may be wrong."""
 
     def reader(self, size_bytes: int) -> Callable[[], object]:
         """A loop that only reads that much memory, laid out as weights are. Its time is the floor for a step."""

@@ -344,7 +344,7 @@ class ReferenceKernels:
         noise = torch.from_numpy(gumbel(how.seed, position, range(len(logits))))
         return int((filtered(logits.cpu(), how) + noise).argmax())
 
-    def rank(self, logits: Tensor, count: int) -> Ranking:
+    def rank(self, logits: Tensor, count: int, totals: bool = True) -> Ranking:
         values, tokens = logits.sort(dim=-1, descending=True, stable=True)
         return Ranking(tokens[:, :count].tolist(), values[:, :count].tolist(), logits.logsumexp(-1).tolist())
 

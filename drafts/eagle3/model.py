@@ -19,7 +19,7 @@ from draftwood.verify_kernels.interface import AttentionSpec, Block, KVCache, No
 class Eagle3Model(DraftModel):
     """One decoder layer that turns a feature and the next token into the next feature."""
 
-    key_shift = 1
+    key_shift, guesses_chains = 1, True
     cache: KVCache
     vocabulary: Vocabulary
     token_map: TokenMap | None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from draftwood.spec.scheduling.scheduler import Chunk, Plan
 from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.spec.speculation.controller import Controller
 from draftwood.spec.speculation.draft_model import DraftModel
+from draftwood.spec.speculation.drafter import RECYCLED_TOKENS, RankedTree
 from draftwood.spec.speculation.model_drafter import ModelDrafter
 from draftwood.spec.speculation.tree import Node, Tree
 from draftwood.verify_kernels.batch import Batch, Rows, slot_of
@@ -49,6 +51,9 @@ class EagerRunner:
             batch, hidden, aux_states, logits = self.forward(trees, chunks)
         with timed(stage_s, "accept"):
             results = self.accept(trees, chunks, hidden, logits)
+        if any(tree.recycles for tree in trees):
+            with timed(stage_s, "draft"):
+                self.recycle(trees, logits)
         with timed(stage_s, "commit"):
             self.commit(batch, results)
         return RunnerOutput(results, aux_states, len(hidden), stage_s["forward"], stage_s)
@@ -119,6 +124,15 @@ class EagerRunner:
                 raise RequestError(rows.failures[0])
         return sampler.choose(logits, self.kernels)
 
+    def recycle(self, trees: list[Tree], logits: Tensor) -> None:
+        ranked, starts = [], list(accumulate((len(tree.nodes) for tree in trees), initial=0))
+        best = self.kernels.rank(logits[: starts[-1]], RECYCLED_TOKENS, totals=False)
+        for tree, rows in zip(trees, map(slice, starts, starts[1:]), strict=True):
+            if tree.recycles:
+                nodes = [node.token for node in tree.nodes], tree.branches
+                ranked.append(RankedTree(tree.sequence, tree.position, *nodes, best.tokens[rows], best.logits[rows]))
+        self.controller.drafter_set.recycle(ranked)
+
     def commit(self, batch: Batch, results: list[Result]) -> None:
         """A node's keys were written at its row. Move them to its depth."""
         sources, targets = [], []
@@ -137,3 +151,4 @@ class EagerRunner:
     def set_draft(self, draft: DraftModel) -> None:
         old, self.drafter = self.drafter, ModelDrafter(draft, self.controller.width)
         self.controller.drafter_set.replace(old, self.drafter)
+        self.controller.pauses.accounts.clear()

@@ -4,10 +4,19 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable
 
-from draftwood.spec.speculation.tree import Node
+from draftwood.spec.speculation.tree import Node, Tree
 
 FIRST_EVIDENCE, MOST_EVIDENCE = 3.0, 200.0  # a fit moves fast at first, and never stops moving
 LEAST_SLOPE = 0.1  # so that a drafter's own order of its proposals always stands
+
+
+def traffic_of(tree: Tree) -> tuple[int, int]:
+    """Its heat and its adapter. A draft does about as well at all the temperatures of one heat."""
+    return min(math.ceil(2 * tree.sequence.sampler.metadata.temperature), 4), tree.sequence.lora_id
+
+
+def hit_kind(drafter: str, node: Node) -> Hashable:
+    return drafter, traffic_of(node.tree), node.skipped > 2
 
 
 class Fit:
@@ -34,18 +43,12 @@ class Fit:
 class Calibration:
     def __init__(self) -> None:
         self.fits: dict[Hashable, Fit] = {}
-        # How often a drafter proposes the token, by adapter: a draft suits some far better than others.
-        self.hit_rates: defaultdict[tuple[str, int], float] = defaultdict(lambda: 0.7)
+        self.hit_rates: defaultdict[Hashable, float] = defaultdict(lambda: 0.7)  # how often it proposes the token
 
     def rate(self, parent: Node) -> None:
         """Set the chance and path probability of the node's children."""
         children = parent.children.values()
-        setting = (
-            parent.tree.sequence.lora_id,
-            min(math.ceil(2 * parent.tree.sequence.sampler.metadata.temperature), 3),
-            parent.depth > 0,
-            *parent.asked,
-        )
+        setting = traffic_of(parent.tree), parent.depth > 0, parent.skipped > 2, *parent.asked
         # A drafter that did not propose a token speaks against it, the more so the surer it is of the others.
         doubts = dict.fromkeys(parent.asked, 1.0)
         for node in children:
@@ -75,6 +78,5 @@ class Calibration:
             fit.learn(clues, node.chance, node.token == drawn)
         right = parent.children.get(drawn)
         for name in parent.asked:
-            hit = right is not None and name in right.proposals
-            key = name, parent.tree.sequence.lora_id
-            self.hit_rates[key] += 0.03 * (hit - self.hit_rates[key])
+            hit, kind = right is not None and name in right.proposals, hit_kind(name, parent)
+            self.hit_rates[kind] += 0.03 * (hit - self.hit_rates[kind])

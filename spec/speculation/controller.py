@@ -8,17 +8,18 @@ batch has lately been decoding.
 import heapq
 import time
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from itertools import cycle, groupby
 from operator import attrgetter, itemgetter
 
 from draftwood.spec.scheduling.costs import StepCosts
-from draftwood.spec.speculation.calibration import Calibration
+from draftwood.spec.speculation.calibration import Calibration, hit_kind
 from draftwood.spec.speculation.drafter import Drafter
 from draftwood.spec.speculation.drafter_set import DrafterSet
+from draftwood.spec.speculation.pauses import Pauses
 from draftwood.spec.speculation.tree import Node, Tree
 
 LEAST_PATH_PROB = 0.02
-LONG_SHOT = 0.5  # a model's proposal is ignored if its confidence would repay less than this share of a row
 PROBE_STEPS = 24  # a drafter that is not worth running still runs once in this many steps, in case it has got better
 PROBE_NODES = 4
 FIRST_PASS_SHARE = 0.02  # of a step. A pass is first taken to cost no more, since its first timing may hold a stall
@@ -27,9 +28,10 @@ TRIAL_FACTORS = (1.5, 0.6, 1.5, 0, 1.3, 0.8)  # of the usual tree size, in turn;
 path_prob, confidence_of = attrgetter("path_prob"), itemgetter(1)
 
 
-def pass_kind(drafter: str, nodes: list[Node]) -> tuple[str, bool, int]:
-    """Passes of one kind take about as long. A pass at the roots is its own kind, as it also reads the kept tokens."""
-    return drafter, bool(nodes and nodes[0].parent), len(nodes).bit_length()
+def pass_kind(drafter: str, nodes: list[Node]) -> Hashable:
+    """Passes of one kind take about as long. One at the roots also reads the kept tokens, and one may have a run."""
+    skipped = sum(node.skipped for node in nodes)
+    return drafter, bool(nodes and nodes[0].parent), skipped > 0, (len(nodes) + skipped).bit_length()
 
 
 class SizeTrials:
@@ -61,11 +63,11 @@ class SizeTrials:
 class Controller:
     def __init__(self, drafter_set: DrafterSet, costs: StepCosts, tree_rows: int | None, width: int) -> None:
         self.drafter_set, self.costs, self.tree_rows, self.width = drafter_set, costs, tree_rows, width
-        self.calibration, self.trials = Calibration(), SizeTrials(costs)
+        self.calibration, self.trials, self.pauses = Calibration(), SizeTrials(costs), Pauses()
         self.fixed_rows = tree_rows  # of each tree in this step, if the user or a trial has set them
-        self.pass_s: defaultdict[tuple[str, bool, int], float] = defaultdict(float)  # by `pass_kind`
+        self.pass_s: defaultdict[Hashable, float] = defaultdict(float)  # by `pass_kind`
         self.timed_beside_s = costs.seconds(1)  # what a step took when those were timed
-        self.idle_steps: Counter[str] = Counter()
+        self.drafting_steps, self.last_pass = 0, Counter[str]()  # and in which of them each drafter last ran
         # Recent averages for one sequence in one step.
         self.tokens, self.rows, self.draft_s = 1.0, 1.0, 0.0
 
@@ -87,15 +89,21 @@ class Controller:
         """Fill the trees, for a step that also has `other_rows` of prompts."""
         if not self.begin(trees, other_rows):
             return
+        self.drafting_steps += 1
         step_s = self.costs.seconds(1, trees[0].position)
         if not 0.5 < step_s / self.timed_beside_s < 2:  # the machine's load has changed
             self.pass_s.clear()
+            self.pauses.accounts.clear()
             self.timed_beside_s = step_s
+        if self.pauses.holds(trees) and not self.fixed_rows:
+            self.rows, self.draft_s = 1 + 0.8 * (self.rows - 1), 0.8 * self.draft_s
+            return
         start_s = time.perf_counter()
         price = self.price(trees)
         row_s = self.row_cost_s(other_rows + len(trees), other_rows + len(trees) * self.rows)
-        floors = {tree: max(price * (row_s + self.costs.row_s(tree.position)), LEAST_PATH_PROB) for tree in trees}
-        candidates = self.grow(trees, price, floors)
+        for tree in () if self.fixed_rows else trees:
+            tree.floor = max(price * (row_s + self.costs.row_s(tree.position)), LEAST_PATH_PROB)
+        candidates = self.grow(trees, price)
         if self.fixed_rows:
             chosen = [node for tree in trees for node in candidates[tree]]
         else:
@@ -103,19 +111,30 @@ class Controller:
         for node in chosen:
             node.tree.verify(node)
         self.rows += 0.2 * (1 + len(chosen) / len(trees) - self.rows)
-        self.draft_s += 0.2 * ((time.perf_counter() - start_s) / len(trees) - self.draft_s)
+        took_s = time.perf_counter() - start_s
+        self.draft_s += 0.2 * (took_s / len(trees) - self.draft_s)
+        if not self.fixed_rows:
+            rows, keys = len(trees) + other_rows, sum(tree.position for tree in trees)
+            rows_s = self.costs.seconds(rows + len(chosen), 0, sum(node.tree.position for node in chosen))
+            self.pauses.pay((took_s + rows_s - self.costs.seconds(rows)) / self.costs.seconds(rows, keys, keys))
 
     def learn(self, paths: list[list[Node]]) -> None:
         """Each path starts at a root, and its sequence holds what the target drew along it."""
         for path in paths:
             tree = path[0].tree
             for node, drawn in zip(path, tree.sequence.tokens[tree.position + 1 :], strict=False):
-                self.calibration.learn(node, drawn)
+                if node.asked:
+                    self.calibration.learn(node, drawn)
+            if self.pauses.just_ended and tree.size == 1:  # a guess that was right but not trusted counts too
+                was_right = tree.sequence.tokens[-1] in tree.root.children
+                self.pauses.earn((was_right - tree.floor) / len(paths))
         self.count(paths)
 
     def count(self, paths: list[list[Node]]) -> None:
         if paths:
-            self.tokens += min(0.05 * len(paths), 0.3) * (sum(map(len, paths)) / len(paths) - self.tokens)
+            tokens = sum(map(len, paths)) / len(paths)
+            self.tokens += min(0.05 * len(paths), 0.3) * (tokens - self.tokens)
+            self.pauses.earn(tokens - 1)
         if paths and (rows := paths[0][0].tree.trial_rows):  # a trial goes on until the drafters give it some nodes
             self.trials.was_run = rows == 1 or any(path[0].tree.size > 1 for path in paths)
 
@@ -137,12 +156,13 @@ class Controller:
         drafted_s = self.costs.seconds(count * self.rows, keys, keys * self.rows) + count * self.draft_s
         return count * max(self.tokens / drafted_s, 1 / self.costs.seconds(count, keys, keys))
 
-    def grow(self, trees: list[Tree], price: float, floors: dict[Tree, float]) -> dict[Tree, list[Node]]:
+    def grow(self, trees: list[Tree], price: float) -> dict[Tree, list[Node]]:
         """Expand the likeliest nodes a depth at a time. Returns every node that might be worth a row."""
         candidates: dict[Tree, list[Node]] = {tree: [] for tree in trees}
         frontier = [tree.root for tree in trees if self.most_nodes(tree) > 0 and tree.max_depth > 0]
-        while frontier:
-            self.drafter_set.each(self.drafter_set.on_host, self.ask, frontier, price, floors)
+        is_probe = self.pauses.just_ended and not self.fixed_rows  # one depth shows whether drafts have got better
+        while frontier and not (is_probe and frontier[0].depth):
+            self.drafter_set.each(self.drafter_set.on_host, self.ask, frontier, price)
             parents, frontier = [node for node in frontier if node.children], []
             for tree, siblings in groupby(parents, attrgetter("tree")):
                 born: list[Node] = []
@@ -150,28 +170,24 @@ class Controller:
                     self.calibration.rate(parent)
                     born += parent.children.values()
                 born.sort(key=path_prob, reverse=True)
-                least = 0.0 if self.fixed_rows else floors[tree] / 2
-                born = [node for node in born[: 1 if self.width == 1 else None] if node.path_prob > least]
+                born = [node for node in born[: 1 if self.width == 1 else None] if node.path_prob > tree.floor / 2]
                 kept = candidates[tree] = heapq.nlargest(self.most_nodes(tree), candidates[tree] + born, path_prob)
-                least = kept[-1].path_prob if len(kept) == self.most_nodes(tree) else 0.0
-                least = least if self.fixed_rows else max(least, floors[tree])
+                least = max(kept[-1].path_prob if len(kept) == self.most_nodes(tree) else 0.0, tree.floor)
                 frontier += [node for node in born[: self.width] if node.path_prob > least and tree.goes_on_after(node)]
         return candidates
 
-    def ask(self, drafter: Drafter, frontier: list[Node], price: float, floors: dict[Tree, float]) -> None:
+    def ask(self, drafter: Drafter, frontier: list[Node], price: float) -> None:
         nodes = list(filter(drafter.can_expand, frontier))
         if nodes and drafter.costly and not self.fixed_rows:
-            nodes = self.worth_a_pass(drafter, nodes, price, floors)
+            nodes = self.worth_a_pass(drafter, nodes, price)
         if not nodes:
             return
         start_s, name = time.perf_counter(), drafter.name
         for node, proposals in zip(nodes, drafter.expand(nodes), strict=True):
             node.asked.append(name)
             least = 0.0
-            if drafter.costly and not self.fixed_rows:  # the best proposal is always kept, however low its confidence
-                least = min(
-                    LONG_SHOT * floors[node.tree] / node.path_prob, max(map(confidence_of, proposals), default=0.0)
-                )
+            if drafter.costly:  # the best proposal is always kept, however low its confidence
+                least = min(node.least_confidence, max(map(confidence_of, proposals), default=0.0))
             for token, confidence in proposals:
                 if confidence >= least or token in node.children:
                     node.child(token).proposals[name] = confidence
@@ -180,25 +196,26 @@ class Controller:
             known_s = self.pass_s[key] or min(took_s / 2, FIRST_PASS_SHARE * self.timed_beside_s)
             self.pass_s[key] = known_s + 0.2 * (min(took_s, 2 * known_s) - known_s)
 
-    def worth_a_pass(self, drafter: Drafter, nodes: list[Node], price: float, floors: dict[Tree, float]) -> list[Node]:
+    def worth_a_pass(self, drafter: Drafter, nodes: list[Node], price: float) -> list[Node]:
         """The nodes whose expected gain pays for a pass of this drafter, if any do."""
-        name = drafter.name
-        gains = {}
+        name, hit_rates, pass_s, gains = drafter.name, self.calibration.hit_rates, self.pass_s, {}
         for node in nodes:
-            hit_rate = self.calibration.hit_rates[name, node.tree.sequence.lora_id]
             covered = max((max(child.proposals.values()) for child in node.children.values()), default=0.0)
-            if (gain := node.path_prob * 0.8 * hit_rate * (1 - covered**2) - floors[node.tree]) > 0:
+            hit_rate = hit_rates[hit_kind(name, node)]
+            if (gain := node.path_prob * 0.8 * hit_rate * (1 - covered**2) - node.tree.floor) > 0:
                 gains[node] = gain
-        key = pass_kind(name, list(gains))
-        if drafter.pass_worth * sum(gains.values()) > price * self.pass_s[key]:
-            self.idle_steps[name] = 0
-            return list(gains)
-        self.pass_s[key] *= 0.995  # so that a kind of pass which was once slow is tried again
-        if nodes[0].depth == 0:
-            self.idle_steps[name] += 1
-            if self.idle_steps[name] % PROBE_STEPS == 0:
-                return nodes[:PROBE_NODES]
-        return []
+
+        def profit(chosen: list[Node]) -> float:
+            return drafter.pass_worth * sum(map(gains.__getitem__, chosen)) - price * pass_s[pass_kind(name, chosen)]
+
+        best = max([], [node for node in gains if not node.skipped], list(gains), key=profit)
+        if len(best) < len(gains):
+            pass_s[pass_kind(name, list(gains))] *= 0.995  # so that a kind of pass which was once slow is tried again
+        if not best and not nodes[0].depth and self.drafting_steps - self.last_pass[name] >= PROBE_STEPS:
+            best = nodes[:PROBE_NODES]
+        if best:
+            self.last_pass[name] = self.drafting_steps
+        return best
 
     def select(self, candidates: dict[Tree, list[Node]], base_rows: int, price: float) -> list[Node]:
         """The best nodes of the whole batch, at the best budget. Cost rises unevenly, so every budget is compared."""

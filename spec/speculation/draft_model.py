@@ -45,6 +45,7 @@ class DraftModel(ABC):
     feature_size = 1  # of what a node hands to its children
     max_depth = MAX_TREE_ROWS
     root_keys = 1  # how many keys its pass at a root writes, from the root's on
+    guesses_chains = False  # whether `guess` also takes nodes together with their ancestors, so that it can skip some
 
     def page_bytes(self, kv_dtype: str) -> int:
         return 0

@@ -8,6 +8,8 @@ from torch import Tensor
 from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.spec.speculation.tree import Node
 
+RECYCLED_TOKENS = 6  # of each verified row
+
 
 class Commit(NamedTuple):
     """Tokens of one sequence that the target has just computed for good: a prompt chunk, or a kept path."""
@@ -15,6 +17,17 @@ class Commit(NamedTuple):
     sequence: Sequence  # its `tokens` already hold what this step drew
     start: int  # the first token's position
     rows: list[int]  # each token's row in the step's hidden states
+
+
+class RankedTree(NamedTuple):
+    """A verified tree, with the target's best tokens after each node. Every list has an element for each row."""
+
+    sequence: Sequence
+    position: int  # the root's
+    tokens: list[int]
+    branches: list[int]  # as `Rows` has them
+    best_tokens: list[list[int]]  # the best first
+    best_logits: list[list[float]]
 
 
 class Observer(Protocol):
@@ -49,3 +62,7 @@ class Drafter(Observer):
     @abstractmethod
     def expand(self, nodes: list[Node]) -> list[list[Proposal]]:
         """Guess the token after each node. All have one depth, and the nodes of one tree are neighbours."""
+
+    def recycle(self, trees: list[RankedTree]) -> None:
+        """Called after a step, with the trees on which some drafter has set `recycles`."""
+        return

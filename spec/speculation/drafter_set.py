@@ -9,7 +9,7 @@ from torch import Tensor
 
 from draftwood.spec.errors import UserError
 from draftwood.spec.scheduling.sequence import Sequence
-from draftwood.spec.speculation.drafter import Commit, Drafter, Observer
+from draftwood.spec.speculation.drafter import Commit, Drafter, Observer, RankedTree
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +56,9 @@ class DrafterSet:
         self.each(self.drafters, lambda drafter: drafter.commit(commits, states))
         for observer in self.observers:
             observer.commit(commits, states)
+
+    def recycle(self, trees: list[RankedTree]) -> None:
+        self.each(self.on_host, lambda drafter: drafter.recycle(trees))
 
     def release(self, sequence: Sequence) -> None:
         self.each(self.drafters, lambda drafter: drafter.release(sequence))

@@ -20,6 +20,8 @@ PROPOSALS = 5
 CONSIDERED = 12  # when sampling, noise may lift any of these into the proposals
 MOST_OWED_ROWS = 128
 
+TableRow = tuple[Tensor, int]
+
 
 class ModelDrafter(Drafter):
     """It follows the kept rows only just before it next guesses, so it costs little while it is not being asked."""
@@ -35,15 +37,14 @@ class ModelDrafter(Drafter):
         self.owed_states: list[list[Tensor]] = []
         self.owed_keys: dict[Sequence, dict[int, int]] = {}
         self.owed_rows = 0
-        self.root_features: dict[Sequence, tuple[Tensor, int]] = {}  # a table, and a row of it
+        self.root_features: dict[Sequence, TableRow] = {}
         # The nodes expanded in this step. Their keys lie after the root's, one for each bit of a branch.
         self.branches: dict[Node, int] = {}
         self.used_bits: dict[Tree, int] = {}
-        self.features = torch.empty(0)  # that the last pass gave
-        self.row_of: dict[Node, int] = {}  # in those
+        self.features: dict[Node, TableRow] = {}  # that its children start from
 
     def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
-        self.branches, self.used_bits, self.row_of, shift = {}, {}, {}, self.model.key_shift
+        self.branches, self.used_bits, self.features, shift = {}, {}, {}, self.model.key_shift
         for sequence, start, rows in commits:
             self.positions[sequence] = start + len(rows)
             # There is no key for a token that is not known yet.
@@ -80,42 +81,84 @@ class ModelDrafter(Drafter):
         return tokens, batch, {s: end - 1 for s, end in zip(keys, accumulate(map(len, keys.values())), strict=True)}
 
     def can_expand(self, node: Node) -> bool:
-        tree = node.tree
+        tree, run = node.tree, self.run_above(node)
         if not node.parent:
             return self.positions.get(tree.sequence) == tree.position and tree.room >= self.model.root_keys
-        has_room = node.parent in self.branches and self.used_bits[tree] + self.width <= tree.room
-        return has_room and node.depth < self.model.max_depth
+        if (run and not self.model.guesses_chains) or self.positions.get(tree.sequence) != tree.position:
+            return False
+        if self.used_bits.get(tree, 0) + len(run) + self.width > tree.room or node.depth >= self.model.max_depth:
+            return False
+        node.skipped = len(run)
+        return True
+
+    def run_above(self, node: Node) -> list[Node]:
+        """Its ancestors that other drafters have led through without a pass of this one, from the highest."""
+        run, above = [], node.parent
+        while above and above not in self.branches:
+            run.append(above)
+            above = above.parent
+        return run[::-1]
 
     def expand(self, nodes: list[Node]) -> list[list[Proposal]]:
-        rows, depth = self.place(nodes), nodes[0].depth
-        if not depth:
-            self.model.vocabulary.follow([node.tree.sequence for node in nodes])
-        if depth or self.aux_layers:
-            tokens, batch = [node.token for node in nodes], Batch.of(rows, self.kernels.device)
-            self.features, logits = self.model.guess(self.features_of(nodes), tokens, batch, depth)
-        else:
-            self.features, logits = self.follow_and_guess([node.tree for node in nodes])
-        self.row_of = {node: row for row, node in enumerate(nodes)}
+        if starting := [node.tree.sequence for node in nodes if node.tree not in self.used_bits]:
+            self.model.vocabulary.follow(list(dict.fromkeys(starting)))
+        if any(node.skipped for node in nodes):
+            return self.expand_below_runs(nodes)
+        logits = self.guess(nodes) if nodes[0].parent or self.aux_layers else self.follow_and_guess(nodes)
         return proposals(nodes, logits, self.model)
 
+    def expand_below_runs(self, nodes: list[Node]) -> list[list[Proposal]]:
+        """One pass over the runs, as chains, gives them keys and gives the nodes below them features to start from."""
+        runs: list[Node] = []
+        fitting: list[Node] = []
+        for tree, siblings in groupby(nodes, attrgetter("tree")):
+            own, room = dict[Node, None](), tree.room - self.used_bits.get(tree, 0) - self.width
+            for node in siblings:
+                if len(joined := own | dict.fromkeys(self.run_above(node))) <= room:
+                    own = joined
+                    fitting.append(node)
+            runs += own
+        if self.aux_layers:
+            self.guess(runs)
+            logits = self.guess(fitting)
+        else:  # it has no features, so the nodes can be in the same pass
+            order = {node.tree: at for at, node in enumerate(nodes)}
+            rows = sorted(runs + fitting, key=lambda node: order[node.tree])
+            logits = self.kernels.gather(Pick(self.guess(rows), [rows.index(node) for node in fitting]))
+        found = dict(zip(fitting, proposals(fitting, logits, self.model), strict=True))
+        return [found.get(node, []) for node in nodes]
+
+    def guess(self, nodes: list[Node]) -> Tensor:
+        features, batch = self.features_of(nodes), Batch.of(self.place(nodes), self.kernels.device)
+        features, logits = self.model.guess(features, [node.token for node in nodes], batch, nodes[-1].depth)
+        self.features |= {node: (features, row) for row, node in enumerate(nodes)}
+        return logits
+
     def features_of(self, nodes: list[Node]) -> Tensor:
-        if parents := [self.row_of[node.parent] for node in nodes if node.parent]:
-            return self.kernels.gather(Pick(self.features, parents))
-        self.follow()
-        tables = groupby((self.root_features[node.tree.sequence] for node in nodes), lambda place: id(place[0]))
+        """A node's parent makes its features. In a chain they are not made yet, so the nearest above stand in."""
+        if not all(node.parent for node in nodes):
+            self.follow()
+        tables = groupby(map(self.nearest_features, nodes), lambda place: id(place[0]))
         places = [list(own) for _, own in tables]
         parts = [self.kernels.gather(Pick(own[0][0], [row for _, row in own])) for own in places]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    def follow_and_guess(self, trees: list[Tree]) -> tuple[Tensor, Tensor]:
+    def nearest_features(self, node: Node) -> TableRow:
+        while node.parent and node.parent not in self.features:
+            node = node.parent
+        return self.features[node.parent] if node.parent else self.root_features[node.tree.sequence]
+
+    def follow_and_guess(self, roots: list[Node]) -> Tensor:
         """A model that reads no states computes the kept tokens and the roots alike, so one pass serves both."""
         keys = self.take_owed()
-        for tree in trees:
-            keys.setdefault(tree.sequence, {})[tree.position] = 0
+        for root in roots:
+            keys.setdefault(root.tree.sequence, {})[root.tree.position] = 0
+        self.place(roots)
         tokens, batch, last_rows = self.chains(keys)
         features, logits = self.model.guess(self.model.no_features(len(tokens)), tokens, batch, 0)
-        roots = [last_rows[tree.sequence] for tree in trees]
-        return self.kernels.gather(Pick(features, roots)), self.kernels.gather(Pick(logits, roots))
+        self.root_features |= {sequence: (features, row) for sequence, row in last_rows.items()}
+        self.features |= {root: self.root_features[root.tree.sequence] for root in roots}
+        return self.kernels.gather(Pick(logits, [last_rows[root.tree.sequence] for root in roots]))
 
     def place(self, nodes: list[Node]) -> list[Rows]:
         rows = []

@@ -6,6 +6,8 @@ from draftwood.spec.outputs import TARGET, TraceNode
 from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.verify_kernels.batch import Rows
 
+LONG_SHOT = 0.5  # a proposal may be ignored if its confidence would repay less than this share of a row
+
 
 class Node:
     __slots__ = (
@@ -18,6 +20,7 @@ class Node:
         "proposals",
         "rating",
         "row",
+        "skipped",
         "token",
         "tree",
     )
@@ -32,6 +35,12 @@ class Node:
         self.chance = 1.0  # that the target draws it, given that the walk has reached its parent
         self.path_prob = 1.0  # that the walk reaches it
         self.row = -1  # among the tree's verified nodes, if it is one
+        self.skipped = 0  # how many nodes straight above it the draft model has not guessed at, if it could go on here
+
+    @property
+    def least_confidence(self) -> float:
+        """Of a proposal under it that is worth making."""
+        return LONG_SHOT * self.tree.floor / self.path_prob if self.tree.floor else 0.0
 
     @property
     def source(self) -> str:
@@ -76,6 +85,8 @@ class Tree:
         self.predictor: str | None = None  # the drafter that copies from the request's prediction, if one has
         self.confidential = False  # whether some guess was copied from another request
         self.trial_rows = 0  # its size, if the controller set that only to time it
+        self.floor = 0.0  # the least path probability that repays a row, or 0 if its size is fixed
+        self.recycles = False  # whether a drafter wants the target's top tokens at its rows
         self.verify(self.root)
 
     @property

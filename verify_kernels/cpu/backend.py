@@ -370,8 +370,8 @@ class CpuKernels:
             raise FloatingPointError("no token has a finite logit")
         return int(token)
 
-    def rank(self, logits: Tensor, count: int) -> Ranking:
-        return Ranking(*self.native.rank(address(logits, *logits.shape), *logits.shape, count))
+    def rank(self, logits: Tensor, count: int, totals: bool = True) -> Ranking:
+        return Ranking(*self.native.rank(address(logits, *logits.shape), *logits.shape, count, totals))
 
     def reader(self, size_bytes: int) -> Callable[[], object]:
         memory = Arena().take(size_bytes).fill_(1)

@@ -139,7 +139,7 @@ class TritonKernels:
             raise FloatingPointError("no token has a finite logit")
         return token
 
-    def rank(self, logits: Tensor, count: int) -> Ranking:
+    def rank(self, logits: Tensor, count: int, totals: bool = True) -> Ranking:
         tokens = best_tokens(logits, count)
         return Ranking(tokens.tolist(), logits.gather(1, tokens).tolist(), logits.logsumexp(-1).tolist())
 

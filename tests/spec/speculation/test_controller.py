@@ -2,9 +2,11 @@
 
 import random
 from statistics import mean
+from types import SimpleNamespace
 
 import pytest
 
+from draftwood.spec.sampling.params import SamplingParams
 from draftwood.spec.scheduling.costs import StepCosts
 from draftwood.spec.scheduling.request import ModelInfo, Request
 from draftwood.spec.scheduling.sequence import Sequence
@@ -36,10 +38,11 @@ def make_controller(curve):
     return Controller(DrafterSet([Boaster()]), StepCosts(curve), None, 4)
 
 
-def simulate(controller, chances, steps=150):
+def simulate(controller, chances, steps=150, temperature=0):
     """Each sequence's target draws token 0 with its own chance. Returns the last 50 steps' trees."""
     rng, history = random.Random(0), []
-    sequences = [Sequence(Request(id="", prompt=[0], max_tokens=10**6), INFO) for _ in chances]
+    request = Request(id="", prompt=[0], max_tokens=10**6, sampling=SamplingParams(temperature=temperature))
+    sequences = [Sequence(request, INFO) for _ in chances]
     for _ in range(steps):
         trees, paths = [Tree(sequence, 64, 63) for sequence in sequences], []
         controller.draft(trees, 0)
@@ -112,3 +115,47 @@ def test_costs_follow_a_slower_machine_and_shrug_off_one_stall():
         costs.observe(16, 0, 0, 2.1)
         costs.observe(1, 0, 0, 2.0)
     assert (costs.seconds(1), costs.seconds(16)) == pytest.approx((2.0, 2.1), rel=0.03)
+
+
+class Clocked(Boaster):
+    """A drafter that runs no model, and takes a twentieth of a step for each call."""
+
+    costly, now_s = False, 0.0
+
+    def expand(self, nodes):
+        self.now_s += 0.05
+        return super().expand(nodes)
+
+
+@pytest.fixture
+def clocked(monkeypatch):
+    drafter = Clocked()
+    monkeypatch.setattr(
+        "draftwood.spec.speculation.controller.time", SimpleNamespace(perf_counter=lambda: drafter.now_s)
+    )
+    return drafter, Controller(DrafterSet([drafter]), StepCosts(FREE_TO_16), None, 4)
+
+
+def test_drafting_that_loses_time_is_paused_until_it_pays_again(clocked):
+    drafter, controller = clocked
+    simulate(controller, [0.0], 300)
+    drafter.now_s = 0
+    simulate(controller, [0.0], 2000)
+    assert 0 < drafter.now_s < 0.001 * 2000
+    assert rows(simulate(controller, [0.9], 400)) > 8
+
+
+def test_a_pause_for_hot_requests_or_a_full_batch_does_not_hold_up_others(clocked):
+    _, controller = clocked
+    simulate(controller, [0.0], 300, temperature=2)
+    simulate(controller, [0.0] * 40, 300, temperature=1)
+    assert all(len(trees[0].nodes) > 1 for trees in simulate(controller, [0.9], 5))
+
+
+def test_one_stall_pauses_nothing(clocked):
+    drafter, controller = clocked
+    simulate(controller, [0.8])
+    controller.pauses.pay(1000)
+    drafter.calls = 0
+    simulate(controller, [0.8], 1)
+    assert drafter.calls
