@@ -5,8 +5,9 @@ import torch
 from draftwood.drafts.files.card import shipped_draft
 from draftwood.drafts.loader import build_draft, draft_inside, read_draft
 from draftwood.drafts.model_free.grammar import GrammarDrafter
+from draftwood.drafts.model_free.lookup import LookupDrafter
 from draftwood.drafts.model_free.memory import MemoryDrafter
-from draftwood.drafts.model_free.ngram import NgramDrafter, PredictionDrafter
+from draftwood.drafts.model_free.ngram import PredictionDrafter
 from draftwood.drafts.swap import with_lookup
 from draftwood.spec.build import assemble, context_length
 from draftwood.spec.config import EngineConfig
@@ -36,11 +37,15 @@ def build_engine(config: EngineConfig) -> Engine:
     return attach_drafters(config, model)
 
 
+def lookup_drafter(target: Model) -> LookupDrafter:
+    return LookupDrafter()
+
+
 def attach_drafters(config: EngineConfig, target: Model) -> Engine:
     if config.draft == "off":
         return assemble(config, target, [], "off")
     memory = [MemoryDrafter(config.lookup_memory)] if config.lookup_memory else []
-    drafters = [GrammarDrafter(), PredictionDrafter(), NgramDrafter(), *memory]
+    drafters = [GrammarDrafter(), PredictionDrafter(), lookup_drafter(target), *memory]
     source = shipped_draft(target.checkpoint) if config.draft == "auto" else config.draft
     if source and source != "lookup":
         draft = build_draft(read_draft(source, target.checkpoint), config, target)

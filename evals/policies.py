@@ -13,16 +13,16 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from draftwood.build_engine import build_engine
+from draftwood.build_engine import build_engine, lookup_drafter
 from draftwood.drafts.eagle3.checkpoint import Eagle3Checkpoint, load_head
 from draftwood.drafts.eagle3.model import Eagle3Model
 from draftwood.drafts.files.card import shipped_draft
-from draftwood.drafts.model_free.ngram import NgramDrafter
 from draftwood.spec.config import DEFAULT_MODEL, EngineConfig
 from draftwood.spec.datasets.prompts import read_conversations
 from draftwood.spec.engine import Engine
 from draftwood.spec.errors import UserError
 from draftwood.spec.runners.eager import EagerRunner
+from draftwood.spec.sampling.params import SamplingParams
 from draftwood.spec.scheduling.request import Request
 from draftwood.spec.speculation.controller import Controller
 from draftwood.spec.speculation.drafter import Drafter
@@ -31,6 +31,7 @@ from draftwood.spec.speculation.model_drafter import ModelDrafter
 from draftwood.spec.text.tokenizer import Tokenizer
 
 FIXED_ROWS = (2, 3, 4, 5, 6, 8, 12, 16, 24)
+GREEDY = SamplingParams()
 
 
 @dataclass
@@ -51,13 +52,21 @@ class Policy:
         if not (stats := self.engine.step().stats).prompt_rows:
             microseconds = round(1e6 * sum(stats.stage_s.values()))
             self.totals.update(tokens=stats.tokens, us=microseconds, roots=stats.decoding, drafted=len(stats.drafted))
+            self.totals.update(draft_us=round(1e6 * stats.stage_s["draft"]))
         return stats.tokens
 
+    @property
+    def rate(self) -> float:
+        return 1e6 * self.totals["tokens"] / self.totals["us"]
+
+    @property
+    def draft_ms(self) -> float:
+        """For one sequence in one step."""
+        return self.totals["draft_us"] / self.totals["roots"] / 1e3
+
     def describe(self) -> str:
-        tokens, us, roots, drafted = (self.totals[name] for name in ("tokens", "us", "roots", "drafted"))
-        return (
-            f"{1e6 * tokens / us:6.1f} tokens/s, {1 + drafted / roots:4.1f} rows, {tokens / roots:4.2f} tokens a step"
-        )
+        tokens, roots, drafted = (self.totals[name] for name in ("tokens", "roots", "drafted"))
+        return f"{self.rate:6.1f} tokens/s, {1 + drafted / roots:4.1f} rows, {tokens / roots:4.2f} tokens a step"
 
 
 def useless_head(engine: Engine, head: Eagle3Checkpoint) -> Drafter:
@@ -71,14 +80,14 @@ def useless_head(engine: Engine, head: Eagle3Checkpoint) -> Drafter:
 def usual_drafters(engine: Engine) -> list[Drafter]:
     """New drafters around the engine's own head, so that they find its keys in the pages of cached prompts."""
     assert engine.draft
-    return [NgramDrafter(), ModelDrafter(engine.draft, engine.config.tree_width)]
+    return [lookup_drafter(engine.model), ModelDrafter(engine.draft, engine.config.tree_width)]
 
 
-def race(policies: list[Policy], prompts: list[list[int]], max_tokens: int) -> None:
+def race(policies: list[Policy], prompts: list[list[int]], max_tokens: int, sampling: SamplingParams = GREEDY) -> None:
     """The one that is furthest behind takes the next step. Each stops once a quarter of its clients have finished."""
     for policy in policies:
         for index, prompt in enumerate(prompts):
-            policy.engine.add(Request(id=str(index), prompt=prompt, max_tokens=max_tokens))
+            policy.engine.add(Request(id=str(index), prompt=prompt, max_tokens=max_tokens, sampling=sampling))
     decoded = dict.fromkeys(range(len(policies)), 0)
     while decoded:
         index = min(decoded, key=decoded.__getitem__)
@@ -111,7 +120,7 @@ def main() -> None:
         "controller": Policy.beside(own, usual_drafters(own)),
         "off": Policy.beside(own, []),
         "useless draft": Policy.beside(own, [useless_head(own, head)]),
-        "lookup alone": Policy.beside(own, [NgramDrafter()]),
+        "lookup alone": Policy.beside(own, [lookup_drafter(own.model)]),
     }
     race(list(policies.values()), prompts[-1:], 256)  # a server learns its drafters once, in its first seconds
     for load in loads:

@@ -377,7 +377,7 @@ class Kernels(Protocol):
         """The token for `position`, from logits of [vocabulary]: the best after adding `noise.gumbel`."""
 
     def rank(self, logits: Tensor, count: int, totals: bool = True) -> Ranking:
-        """The `count` best of [rows, vocabulary]. Without `totals` it may be quicker, and `log_totals` may be wrong."""
+        """The `count` best of [rows, vocabulary]. Without `totals` it may skip `log_totals`, to save time."""
 
     def reader(self, size_bytes: int) -> Callable[[], object]:
         """A loop that only reads that much memory, laid out as weights are. Its time is the floor for a step."""
