@@ -15,7 +15,7 @@ from draftwood.verify_kernels.interface import LoraMapping, Loras
 from draftwood.verify_kernels.triton.device import DeviceProperties
 
 FEW_ROWS = 256  # up to here a launch is bound by latency, so its work is spread over many programs
-MOST_SPLITS, SPLIT_INPUTS, TILE_RANKS = 8, 512, 64
+MOST_SPLITS, SPLIT_INPUTS, TILE_RANKS = 8, 512, 32
 
 
 @triton.jit

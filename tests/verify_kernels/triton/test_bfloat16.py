@@ -2,6 +2,7 @@
 
 from draftwood.evals.selftest.checks import checks
 from draftwood.evals.selftest.kernels import attention_error, linear_error
+from draftwood.evals.selftest.layers import lora_error
 from draftwood.verify_kernels.errors import UnsupportedError
 from tests.verify_kernels.triton.marks import slow
 
@@ -9,6 +10,7 @@ from tests.verify_kernels.triton.marks import slow
 def test_attention_and_a_layer_are_within_bfloat16s_rounding(bfloat16):
     assert 5e-4 < attention_error(bfloat16, ((20, 5),), heads=(2, 1, 32)) < 0.01
     assert 5e-4 < linear_error(bfloat16, 3, "gate") < 0.01
+    assert 5e-4 < lora_error(bfloat16, 9, "qkv", ranks=(16, 4), inputs=64) < 0.01
 
 
 @slow

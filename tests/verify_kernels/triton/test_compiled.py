@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from draftwood.evals.gpu.random_model import Case
+from draftwood.evals.selftest.layers import random_loras
 from draftwood.evals.selftest.variants import step_models
 from draftwood.verify_kernels import triton
 from draftwood.verify_kernels.batch import Batch
-from draftwood.verify_kernels.interface import AttentionSpec, Norm
+from draftwood.verify_kernels.interface import AttentionSpec, LoraMapping, Norm
 from draftwood.verify_kernels.triton.autotune import typical_call
 from draftwood.verify_kernels.triton.linear import TIMED_ROWS
 from tests.verify_kernels.triton.marks import slow
@@ -32,6 +33,15 @@ def multiply(kernels, scheme, inputs, sizes=TIMED_ROWS):
         for rows in sizes:
             for candidate in layer.candidates(rows).values():
                 typical_call(candidate, rows, inputs)()
+
+
+def adapt(kernels, rank):
+    layer = kernels.linear(torch.empty(6144, 4096, device=kernels.device))
+    loras = random_loras([rank] * 8, [4096, 1024, 1024], 4096)
+    layer.add_loras(mapping := LoraMapping(8), loras)
+    for rows in (8, 2048):
+        mapping.ids = torch.empty(rows, dtype=torch.int64, device=kernels.device)
+        typical_call(layer, rows, 4096)()
 
 
 def assert_streams(launch):
@@ -80,6 +90,15 @@ def test_no_candidate_product_spills_or_waits_for_its_weights(scheme, inputs):
     for launch in products:
         assert_streams(launch)
         assert launch.code.wgmma == (scheme != "none")
+
+
+@slow
+@pytest.mark.parametrize("rank", [16, 128])
+def test_adapters_kernels_do_not_spill_and_the_first_loads_ahead(rank):
+    launched = launches(adapt, rank, only=["_lora_shrink", "_lora_expand"])
+    assert [launch.code.spill_bytes for launch in launched] == [0] * 4
+    for launch in launched[::2]:
+        assert_streams(launch)
 
 
 @slow
