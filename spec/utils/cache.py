@@ -2,9 +2,10 @@
 
 An entry is one file, named for a digest of everything that it was made from, so it is never stale. It ends with a
 checksum of its name and its bytes, and is copied into the reader's own memory. So a file that is damaged, replaced or
-deleted at any moment costs only the time to make it again, and processes share the folder without a lock.
+deleted at any moment costs only the time to make it again, and no process waits for another.
 """
 
+import fcntl
 import hashlib
 import logging
 import math
@@ -18,7 +19,8 @@ from contextlib import suppress
 from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO
+from stat import S_ISREG
+from typing import Any, BinaryIO, NamedTuple
 
 from draftwood.spec.errors import UserError
 
@@ -35,7 +37,7 @@ FORMAT_VERSION = 1  # part of every name, so releases that differ leave each oth
 OURS = re.compile(r"[a-z]+-[0-9a-f]{32}\.draftwood(\.\w+\.partial)?")
 CHECKSUM_BYTES = 16
 PIECE_BYTES, THREADS = 4 << 20, 4  # one thread alone cannot use up the memory's bandwidth
-SCANS = 32  # how often the folder is listed while it fills from empty
+LISTINGS = 32  # how often the folder is listed while it fills from empty
 
 Buffer = Any  # contiguous: bytes, a memoryview or a numpy array
 Sources = Callable[[], Iterable[Buffer]]
@@ -55,6 +57,12 @@ def limit_bytes() -> int:
         if 0 <= (size := float(text) * GB) < math.inf:
             return int(size)
     raise UserError(f"DRAFTWOOD_CACHE_GB must be a number of gigabytes, or 0 for no cache, not {text!r}")
+
+
+class Entry(NamedTuple):
+    used_ns: int
+    name: str
+    size: int
 
 
 @cache
@@ -93,7 +101,8 @@ class DiskCache:
         self.limit_bytes = limit_bytes()
         self.root = cache_root() if self.limit_bytes else None
         self._used: set[str] = set()
-        self._room_bytes, self._writable = 0, True
+        self._entries: list[Entry] = []  # as last listed, the newest first
+        self._room_bytes, self._unlisted_bytes, self._writable = 0, 0, True
 
     def get(self, kind: str, sources: Sources, make: Callable[[], Buffer]) -> Buffer:
         """What `make` once returned from the same `sources`, or else returns now."""
@@ -146,12 +155,16 @@ class DiskCache:
         self._used.add(name)
         try:
             self.root.mkdir(0o700, parents=True, exist_ok=True)
-            self._reserve(self.root, size_of(parts) + CHECKSUM_BYTES)
+            self._make_room(self.root, size_of(parts) + CHECKSUM_BYTES)
             handle, unfinished = tempfile.mkstemp(".partial", f"{name}.", self.root)  # only its owner can read it
             try:
                 with open(handle, "wb") as file:
+                    with suppress(OSError):  # not every file system has locks
+                        fcntl.flock(file, fcntl.LOCK_EX)
                     file.writelines([*parts, checksum(name, parts)])
-                os.replace(unfinished, self.root / name)
+                    file.flush()
+                    with suppress(FileNotFoundError):  # another process took it for abandoned, before it was locked
+                        os.replace(unfinished, self.root / name)
             finally:
                 Path(unfinished).unlink(missing_ok=True)
         except OSError as error:
@@ -163,28 +176,35 @@ class DiskCache:
         if self._writable and name == entry_name(kind, *sources()):
             self.write(name, parts)
 
-    def _reserve(self, root: Path, size: int) -> None:
-        if size > self._room_bytes:
-            self._room_bytes = self._make_room(root, size, max(size, self.limit_bytes // SCANS))
-        self._room_bytes -= size
+    def _make_room(self, root: Path, size: int) -> None:
+        if self._unlisted_bytes <= 0:  # other processes write too
+            self._list(root)
+        evicted, room = [], self._room_bytes
+        while size > room and self._entries:
+            if (oldest := self._entries.pop()).name not in self._used:
+                evicted.append(oldest)
+                room += oldest.size
+        if size > room:
+            raise OSError(self._bound)
+        for entry in evicted:
+            (root / entry.name).unlink(missing_ok=True)
+        self._room_bytes, self._unlisted_bytes = room - size, self._unlisted_bytes - size
 
-    def _make_room(self, root: Path, least: int, wanted: int) -> int:
-        entries = []
-        for entry in os.scandir(root):
-            with suppress(FileNotFoundError):  # another process is at work too
-                if OURS.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
-                    entries.append((entry.stat().st_mtime_ns, entry.name, entry.stat().st_size))
-        unused = sorted((entry for entry in entries if entry[1] not in self._used), reverse=True)
-        allowed, free = self.limit_bytes - sum(size for *_, size in entries), shutil.disk_usage(root).free
-        room = min(allowed, free - KEPT_FREE_BYTES)
-        reason = "DRAFTWOOD_CACHE_GB is reached" if room == allowed else "the disk is nearly full"
-        if room + sum(size for *_, size in unused) < least:
-            wanted = room - allowed  # it cannot fit, so delete only what lies over the limit
-        while room < wanted and unused:
-            _, name, size = unused.pop()
-            with suppress(PermissionError):  # another user's
-                (root / name).unlink(missing_ok=True)
-                room += size
-        if room < least:
-            raise OSError(reason)
-        return min(room, wanted)
+    def _list(self, root: Path) -> None:
+        self._entries, self._unlisted_bytes = [], self.limit_bytes // LISTINGS
+        for file in os.scandir(root):
+            with suppress(OSError):  # it has gone meanwhile, or is still being written
+                status = file.stat(follow_symlinks=False)
+                if not (OURS.fullmatch(file.name) and S_ISREG(status.st_mode) and status.st_uid == os.geteuid()):
+                    continue
+                if file.name.endswith(".partial"):
+                    with open(file, "rb") as unfinished:
+                        fcntl.flock(unfinished, fcntl.LOCK_SH | fcntl.LOCK_NB)  # so its writer was killed
+                        os.unlink(file)
+                else:
+                    self._entries.append(Entry(status.st_mtime_ns, file.name, status.st_size))
+        self._entries.sort(reverse=True)
+        self._room_bytes, self._bound = min(
+            (self.limit_bytes - sum(entry.size for entry in self._entries), "DRAFTWOOD_CACHE_GB is reached"),
+            (shutil.disk_usage(root).free - KEPT_FREE_BYTES, "the disk is nearly full"),
+        )

@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import logging
 import os
 import random
@@ -109,6 +110,16 @@ def test_only_our_own_files_are_deleted(root, tmp_path):
     store(0, 1, 2, 3)
     assert all(path.exists() for path in theirs) and not left_by_a_kill.exists()
     assert held(root) == [0, 1, 2, 3, 8]
+
+
+def test_a_file_that_is_still_being_written_is_left_alone(root):
+    root.mkdir()
+    with (path := root / f"{name(9)}.abc.partial").open("wb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        store(1)
+        assert path.exists()
+    store(2)
+    assert not path.exists()
 
 
 def test_the_last_of_a_disk_is_left_free(root, monkeypatch):
