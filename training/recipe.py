@@ -15,7 +15,10 @@ from draftwood.spec.utils.text_files import read_text
 
 FORMAT_VERSION = 1
 PRESETS = ("cpu", "gpu")
-MAY_BE_ZERO = ("minutes", "temperatures", "weight_decay", "seed", "checkpoint_s", "state_weight", "graft_rank")
+MAY_BE_ZERO = (
+    *("minutes", "temperatures", "weight_decay", "seed", "checkpoint_s", "state_weight"),
+    *("prompt_labels", "graft_rank", "init_label_temperature", "update_mb"),
+)
 AT_MOST = {"capture_share": 0.95, "depth_share": 1, "label_tokens": MAX_LOGPROBS, "temperatures": 100}
 
 
@@ -32,6 +35,7 @@ class Recipe:
     write_prompts: bool = False  # when the given prompts run out, the target writes more
     held_out_prompts: int = 32  # at most a tenth of the prompts
     label_tokens: int = 16
+    prompt_labels: int = 0  # how many of each prompt's last tokens are trained on too, never the template's opening
     quantize: str = "none"  # the target's weights
     running_requests: int = 48
     disk_gb: float = 50  # for shards at once; more data is captured and trained on in rounds
@@ -50,15 +54,19 @@ class Recipe:
     graft_rank: int = 32  # of the change to a grafted layer's matrices; 0 trains them whole
     weight_decay: float = 0.15
     label_temperature: float = 0.5
+    init_label_temperature: float = 0  # in its place when a trained draft is continued; 0 is that draft's own
     unroll: tuple[int, ...] = (2, 2, 3)  # depths trained in each equal share of the run
     depth_weight: float = 0.7  # of each depth's loss against the one above
     depth_share: float = 0.6  # of a depth's chains that go on to the next; those that would be reached go first
     state_weight: float = 10  # of a new head's second loss, for imitating the target's last auxiliary state
     vocabulary: int = 3072  # frequent tokens in the softmax, beside those in the batch
+    sampled_tokens: int = 1024  # about how many rarer ones join them, to stand for all that serving scores
     rope_theta: float = 1e7  # high, so that half of each key hardly turns and can match content at any distance
     mlp_share: float = 0.5  # of the target's width; little data cannot fill more, and less trains and drafts sooner
     structured_start: bool = True
+    cpu_bfloat16: bool = False  # quicker on a CPU with AVX512-BF16 or AMX, and much slower on others
     checkpoint_s: float = 60
+    update_mb: float = 0  # store the result as its change to the shipped --init draft, rounded to fit this size
 
     def __post_init__(self) -> None:
         for name, choices in {"quantize": CHOICES["quantize"], "optimizer": ("muon", "shampoo")}.items():

@@ -6,13 +6,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from draftwood.drafts.eagle3 import difference
+from draftwood.drafts.eagle3 import difference, update
 from draftwood.drafts.eagle3.config import Eagle3Checkpoint, Eagle3Config
 from draftwood.drafts.eagle3.exchange import is_published, read_published
 from draftwood.drafts.eagle3.token_map import TokenMap
 from draftwood.drafts.files.card import (
     CARD_FILE,
-    FORMAT_VERSION,
     SHIPPED,
     DraftCard,
     fingerprint,
@@ -76,21 +75,26 @@ def load_head(name_or_folder: str | Path, target: Checkpoint | None = None) -> E
 
 
 def save_head(head: Eagle3Checkpoint, folder: Path) -> None:
-    """A head whose card names a shipped `donor` is stored as what differs from it."""
+    """A head whose card names a shipped `parent` or `donor` is stored as what differs from it."""
     settings = {STORED_KEYS.get(name, name): value for name, value in asdict(head.config).items()}
     settings = {name: value for name, value in settings.items() if value or name not in VERSION_2_KEYS}
     card = head.card | {"label_temperature": head.label_temperature, "head": settings}
     weights = head.weights | {"vocabulary": head.vocabulary.int()}
+    if "parent" in card:
+        packed = update.pack(head, _shipped(card["parent"], head.name), card["recipe"]["update_mb"] * 1e6)
+        write_tensors(folder / WEIGHTS_FILE, {"update": packed})
+        write_card(folder, card, 3)
+        return
     if not head.token_map:
         write_tensors(folder / WEIGHTS_FILE, to_int8(weights))
-        write_card(folder, card, FORMAT_VERSION if settings.keys() & VERSION_2_KEYS else 1)
+        write_card(folder, card, 2 if settings.keys() & VERSION_2_KEYS else 1)
         return
     weights = difference.subtract(weights, _donor_weights(card, head.name))
     weights |= {f"token_map.{name}": tensor for name, tensor in vars(head.token_map).items() if tensor is not None}
     parts = split_tensors(to_int8(weights), FILE_BYTES)
     for number, part in enumerate(parts):
         write_tensors(_weights_file(folder, number), part)
-    write_card(folder, card | {"weight_files": len(parts)}, FORMAT_VERSION)
+    write_card(folder, card | {"weight_files": len(parts)}, 2)
 
 
 def _weights_file(folder: Path, number: int) -> Path:
@@ -99,13 +103,16 @@ def _weights_file(folder: Path, number: int) -> Path:
 
 def _donor_weights(card: DraftCard, name: str) -> dict[str, Tensor]:
     """The weights that a graft is stored as changes to. Only a shipped donor's are used, since others may move."""
-    if not (source := card.get("donor", {}).get("draft", "")).startswith("shipped:"):
-        return {}
+    donor = card.get("donor", {})
+    return _shipped(donor, name).weights if donor.get("draft", "").startswith("shipped:") else {}
+
+
+def _shipped(reference: dict[str, str], name: str) -> Eagle3Checkpoint:
+    source = reference["draft"]
     folder = SHIPPED / Path(source.removeprefix("shipped:")).name
-    donor = load_head(folder) if is_head(folder) and "donor" not in read_card(folder) else None
-    if donor is None or weights_digest(donor) != card["donor"]["digest"]:
+    if not is_head(folder) or weights_digest(head := load_head(folder)) != reference["digest"]:
         raise UserError(f"the draft {name} is stored as changes to {source}, which this draftwood does not have")
-    return donor.weights
+    return head
 
 
 def _read_ours(folder: Path, name: str, card: DraftCard) -> Eagle3Checkpoint:
@@ -118,16 +125,18 @@ def _read_ours(folder: Path, name: str, card: DraftCard) -> Eagle3Checkpoint:
         if twice := part.keys() & stored.keys():
             raise UserError(f"{path} repeats {min(twice)}, so it is not the file that was written with the others")
         stored |= part
+    config = Eagle3Config(aux_layers=tuple(settings.pop(STORED_KEYS["aux_layers"])), **settings)
+    about = {"name": name, "config": config, "label_temperature": card.pop("label_temperature"), "card": card}
+    if "parent" in card:
+        packed = stored.pop("update")
+        refuse_unread(name, stored)
+        return update.unpack(packed, replace(_shipped(card["parent"], name), **about))
     weights = from_int8(stored)
     mapped = {key.removeprefix("token_map."): weights.pop(key) for key in list(weights) if key.startswith("token_map.")}
-    aux_layers = tuple(settings.pop(STORED_KEYS["aux_layers"]))
     return Eagle3Checkpoint(
-        name=name,
-        config=Eagle3Config(**settings, aux_layers=aux_layers),
+        **about,
         vocabulary=weights.pop("vocabulary").long(),
         weights=difference.add(weights, _donor_weights(card, name)) if mapped else weights,
-        label_temperature=card.pop("label_temperature"),
-        card=card,
         token_map=TokenMap(**mapped) if mapped else None,
     )
 

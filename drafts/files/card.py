@@ -13,7 +13,8 @@ from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.utils.files import check_version, read_json
 from draftwood.verify_kernels.codes import Table, widened
 
-FORMAT_VERSION = 2  # for a grafted head, or one with more norms; all else is written as 1
+# A draft is written as the lowest that fits it. 2 brought grafts and more norms; 3 brought updates.
+FORMAT_VERSION = 3
 SHIPPED = Path(__file__).parents[1] / "weights"
 CARD_FILE = "card.json"
 # What loading one of our drafts reads. Its folder may also hold logs, and digests of its prompts.
@@ -41,7 +42,7 @@ def read_card(folder: Path) -> DraftCard:
         return {}
     card = read_json(path)
     check_version(card, FORMAT_VERSION, path)
-    for name in ("target", "data", "recipe", "acceptance", "base", "donor"):
+    for name in ("target", "data", "recipe", "acceptance", "base", "donor", "parent"):
         if not isinstance(card.get(name, {}), dict):
             raise UserError(f"`{name}` in {path} must be a JSON object")
     if not all(isinstance(value, str | None) for value in map(card.get("target", {}).get, ("name", "fingerprint"))):
@@ -69,10 +70,14 @@ def shipped_cards() -> dict[Path, DraftCard]:
     return {path.parent: read_card(path.parent) for path in sorted(SHIPPED.glob(f"*/{CARD_FILE}"))}
 
 
-def shipped_draft(target: Checkpoint) -> Path | None:
-    """The draft made for these weights, whatever name or folder they go by."""
+def shipped_drafts(target: Checkpoint) -> list[Path]:
+    """The drafts made for these weights, whatever name or folder they go by. The newest has the most ancestors."""
     size = target.architecture.vocab_size  # an adapter may have added tokens
-    for folder, card in shipped_cards().items():
-        if card["head"]["vocab_size"] == size and is_made_for(card, target):
-            return folder
-    return None
+    cards = sorted(shipped_cards().items(), key=lambda each: -len(each[1].get("lineage", [])))
+    return [folder for folder, card in cards if card["head"]["vocab_size"] == size and is_made_for(card, target)]
+
+
+def shipped_draft(target: Checkpoint, name: str | None = None) -> Path | None:
+    """The newest, unless `name` is that of an older one's folder."""
+    folders = shipped_drafts(target)
+    return next((folder for folder in folders if folder.name == name), next(iter(folders), None))

@@ -44,7 +44,7 @@ def trainer_rows(kernels: Kernels, work: Workload) -> Iterator[Record]:
     device, recipe = kernels.device, load_recipe("gpu", [f"epochs={LEAST_STEPS}", *work.recipe_changes])
     target, (prompt, answer) = RandomCheckpoint.shaped(work.model, device), work.example
     head, vocab_size = Eagle3Head(**vars(random_head(target, device))), target.architecture.vocab_size
-    objective = Objective(recipe, recipe.label_temperature, head.vocabulary.to(device), vocab_size)
+    objective = Objective(recipe, recipe.label_temperature, head.vocabulary.to(device), vocab_size, vocab_size)
     accelerator: Any = OneProcess(device)
     trainer = Trainer(head.unroll(target, device), objective, recipe.learning_rate, accelerator)
 

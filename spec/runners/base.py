@@ -110,7 +110,8 @@ def chunk_result(
 def score_prompt(model: Model, sequence: Sequence, hidden: Tensor) -> None:
     scored, alternatives = sequence.prompt_logprobs, sequence.request.prompt_logprobs or 0
     end = min(sequence.computed + len(hidden), len(sequence.tokens) - 1)
-    for start in range(len(scored), end, SCORED_ROWS):  # after a preemption, some are known already
+    first = sequence.request.prompt_logprobs_start + len(scored)  # after a preemption, some are known already
+    for start in range(first, end, SCORED_ROWS):
         stop = min(start + SCORED_ROWS, end)
         logits = model.lm_head(
             hidden[start - sequence.computed : stop - sequence.computed], [sequence.lora_id] * (stop - start)

@@ -58,8 +58,8 @@ class PagePool:
 
     def known_pages(self, sequence: Sequence) -> list[int]:
         """Cached pages that carry on from the sequence's last whole page."""
-        pages = []
-        for index in range(sequence.computed // PAGE_TOKENS, len(sequence.tokens) // PAGE_TOKENS):
+        pages, end = [], sequence.request.max_cached_tokens if sequence.scores_prompt else len(sequence.tokens)
+        for index in range(sequence.computed // PAGE_TOKENS, end // PAGE_TOKENS):
             if (page := self.page_of.get(page_key(sequence, index))) is None:
                 break
             pages.append(page)

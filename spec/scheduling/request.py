@@ -21,6 +21,8 @@ class Request:
     min_tokens: int = 0  # EOS and stop tokens cannot be drawn before this many tokens
     logprobs: int | None = None  # how many alternatives to report with each token's own logprob
     prompt_logprobs: int | None = None  # the same for the prompt, which then skips the prefix cache
+    prompt_logprobs_start: int = 0  # only the tokens after this position are scored
+    max_cached_tokens: int = 0  # of a scored prompt, which may come from the cache after all; no more than that start
     grammar: str | None = None  # an llguidance grammar
     grammar_prefix: str = ""  # the start of the answer, which the prompt ends with; the grammar goes on from it
     thinking_budget: ThinkingBudget | None = None

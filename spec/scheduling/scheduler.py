@@ -94,7 +94,7 @@ class Scheduler:
             if sequence.decoding:
                 plan.decoding[sequence] = self.lend_rows(sequence, sequence.computed + ahead.get(sequence, 0))
             else:
-                self.share_prefix(sequence, self.known_pages(sequence))  # a twin may have got further meanwhile
+                self.share_prefix(sequence, self.pool.known_pages(sequence))  # a twin may have got further meanwhile
                 prompts.append(sequence)
         if prompts:
             plan.chunks = self.cut(prompts, self.prompt_budget(prompts, list(plan.decoding)))
@@ -131,7 +131,7 @@ class Scheduler:
                 loras_wait |= now_s > due_s(sequence) + LORA_PATIENCE_S
                 at, reach = at + 1, reach + 1
                 continue
-            known, pages = self.known_pages(sequence), pages_for(len(sequence.tokens) + 1)
+            known, pages = self.pool.known_pages(sequence), pages_for(len(sequence.tokens) + 1)
             taken = pages - sum(self.pool.holders[page] > 0 for page in known)
             if taken + len(self.running) > self.pool.free:  # leave each running sequence a page to grow into
                 if now_s > due_s(sequence) + PATIENCE_S:
@@ -147,9 +147,6 @@ class Scheduler:
 
     def may_share_a_step(self, lora_ids: set[int]) -> bool:
         return self.config.max_loras is None or len(lora_ids - {0}) <= self.config.max_loras
-
-    def known_pages(self, sequence: Sequence) -> list[int]:
-        return [] if sequence.scores_prompt else self.pool.known_pages(sequence)
 
     def share_prefix(self, sequence: Sequence, pages: list[int]) -> None:
         if pages:

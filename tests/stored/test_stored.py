@@ -16,6 +16,7 @@ from draftwood.drafts.files.card import SHIPPED
 from draftwood.evals.results import load_result
 from draftwood.spec.datasets.prompts import read_conversations
 from draftwood.spec.errors import UserError
+from draftwood.training.data.shards import Shards, read_example
 from draftwood.training.learning.folder import LearnFolder, recordings_in
 from draftwood.training.learning.round import run_round
 from draftwood.training.learning.settings import round_is_due
@@ -70,6 +71,23 @@ def test_drafts_load_with_the_same_weights_and_export(name, digest, total, frequ
 )
 def test_shipped_drafts_keep_the_names_and_digests_that_adapters_know_them_by(name, digest):
     assert weights_digest(load_head(SHIPPED / name)) == digest
+
+
+def test_an_update_loads_onto_its_shipped_parent_and_onto_no_other(monkeypatch):
+    monkeypatch.setattr("draftwood.drafts.eagle3.checkpoint.SHIPPED", Path())
+    shutil.copytree("draft", "tiny")
+    head = load_head("update")
+    assert (weights_digest(head), head.vocabulary[:6].tolist()) == ("45ec82f60a2fd853", [0, 78, 1, 139, 205, 2])
+    assert sum(weight.double().abs().sum() for weight in head.weights.values()) == pytest.approx(727.890012, abs=1e-3)
+    shutil.copytree("learned/versions/000001", "tiny", dirs_exist_ok=True)
+    with pytest.raises(UserError, match="stored as changes to shipped:tiny"):
+        load_head("update")
+
+
+def test_shards_give_back_a_shared_opening_and_the_prompts_labels():
+    first, second, *_ = map(read_example, Shards(Path("shards-3")).index())
+    assert [(len(each.features), len(each.labels(9)[0])) for each in (first, second)] == [(53, 14), (54, 15)]
+    assert torch.equal(first.features[:38], second.features[:38]) and first.features[:38].any(1).all()
 
 
 def test_an_adapter_finds_a_shipped_base_by_name(monkeypatch):

@@ -12,16 +12,21 @@ from draftwood.drafts.trainable import TrainingBatch
 from draftwood.training.data.shards import Entry, Example
 
 
-def collate(examples: Iterable[Example], device: torch.device, stretch_to: int = 0) -> TrainingBatch:
-    """With `stretch_to`, half of the prompts skip some positions, so that short ones teach long distances."""
+def collate(
+    examples: Iterable[Example], device: torch.device, stretch_to: int = 0, prompt_labels: int = 0
+) -> TrainingBatch:
+    """With `stretch_to`, half of the prompts skip some positions, so that short ones teach long distances.
+
+    Up to `prompt_labels` of each prompt's last tokens count as part of its answer.
+    """
     parts = []
     for example in examples:
-        rows, answer_rows = len(example.features), len(example.label_ids) - 1
-        at, prompt_rows = torch.arange(rows), rows - answer_rows
+        rows, labels = len(example.features), example.labels(prompt_labels)
+        at, prompt_rows = torch.arange(rows), rows - len(labels[0])
         positions = at.clone()
         if stretch_to > rows and torch.rand(()) < 0.5:
             positions[torch.randint(prompt_rows + 1, ()) :] += torch.randint(stretch_to - rows, ())
-        ids, logprobs = (F.pad(t[1:], (0, 0, prompt_rows, 0)) for t in (example.label_ids, example.label_logprobs))
+        ids, logprobs = (F.pad(t, (0, 0, prompt_rows, 0)) for t in labels)
         tokens = example.tokens[1:-1].long()
         parts.append((example.features, tokens, positions, at.flip(0), ids.long(), logprobs, at >= prompt_rows))
     features, tokens, positions, left, ids, logprobs, answered = (

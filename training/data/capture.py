@@ -1,7 +1,6 @@
 """Have the engine answer prompts, and record its answers."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from draftwood.spec.datasets.conversation import Conversation
@@ -9,9 +8,8 @@ from draftwood.spec.engine import Engine
 from draftwood.spec.errors import RequestError, UserError
 from draftwood.spec.scheduling.request import Request
 from draftwood.training.data.jobs import OWN_PROMPT_TOKENS, Jobs
-from draftwood.training.data.recorder import Recorder
+from draftwood.training.data.recorder import MAX_PAGE_BYTES, Recorder
 from draftwood.training.data.shards import Example
-from draftwood.verify_kernels.batch import PAGE_TOKENS
 
 SHORTEST_CUT_TOKENS = 16
 
@@ -21,14 +19,8 @@ class Capture:
         self.engine, self.jobs = engine, jobs
         self.running: dict[str, int] = {}  # each request's job
         self._asked: dict[str, list[int]] = {}  # the prompts that the target is still writing
-        opening: list[int] = []
-        with suppress(UserError):  # the template may insist on a system turn
-            opening = jobs.tokenizer.encode(jobs.template_opening(), add_special_tokens=False)
-        self._opening = opening[: len(opening) // PAGE_TOKENS * PAGE_TOKENS]
-        self._pages_after_opening: set[tuple[int, ...]] = set()
-        self.recorder = Recorder(
-            aux_layers, len(aux_layers) * engine.model.architecture.hidden_size, len(self._opening)
-        )
+        self.recorder = Recorder(aux_layers, len(aux_layers) * engine.model.architecture.hidden_size)
+        self._openings: set[tuple[int, ...]] = set()  # that are computed once, and whose states the recorder keeps
         self._recordings = self.recorder.recordings.values()
         engine.observers.append(self.recorder)
 
@@ -36,7 +28,8 @@ class Capture:
     def has_room(self) -> bool:
         """Whether another job can run to its end without one being preempted and computed again."""
         recipe, info = self.jobs.recipe, self.engine.info
-        tokens = sum(len(recording.features) for recording in self._recordings)
+        own = sum(len(each.features) - each.request.max_cached_tokens + info.page_tokens for each in self._recordings)
+        tokens = own + sum(map(len, {_opening(each.request) for each in self._recordings}))
         return len(self.running) < recipe.running_requests and tokens < 0.9 * info.kv_pages * info.page_tokens
 
     @property
@@ -92,23 +85,24 @@ class Capture:
     def _answer(self, job: int, conversation: Conversation) -> None:
         positions = min(self.jobs.recipe.max_positions, self.engine.info.max_model_len)
         request, answer_start = self.jobs.answer(job, conversation, positions)
+        request = self._with_room_for_opening(request)
         try:
-            self.engine.add(self._sharing_opening(request))
+            self.engine.add(request)
         except RequestError as error:
             raise UserError(f"{conversation.place}: {error}") from None
-        self.recorder.start(request, answer_start, 0, len(request.prompt) + request.max_tokens)
+        rows = len(request.prompt) + request.max_tokens
+        self.recorder.start(request, answer_start, 0, rows, request.max_cached_tokens)
         self.running[request.id] = job
 
-    def _sharing_opening(self, request: Request) -> Request:
-        """Let the request find the chat template's opening in the cache. SmolLM3's is longer than most questions.
+    def _with_room_for_opening(self, request: Request) -> Request:
+        """Once the recorder can keep no more openings, a request with a new one computes it for itself."""
+        if (opening := _opening(request)) not in self._openings:
+            if 2 * self.recorder.width * (len(opening) + sum(map(len, self._openings))) > MAX_PAGE_BYTES:
+                return replace(request, max_cached_tokens=0, cache_salt=request.id)
+            self._openings.add(opening)
+        return request
 
-        The recorder keeps the states of no longer prefix. So a request that could find more keeps its own salt.
-        """
-        length = len(self._opening)
-        page = tuple(request.prompt[length : length + PAGE_TOKENS])
-        if not (length and request.cache_salt) or list(request.prompt[:length]) != self._opening:
-            return request
-        if len(page) < PAGE_TOKENS or page in self._pages_after_opening:
-            return request
-        self._pages_after_opening.add(page)
-        return replace(request, cache_salt="opening")
+
+def _opening(request: Request) -> tuple[int, ...]:
+    """What comes before the user's words. SmolLM3's is longer than most questions."""
+    return tuple(request.prompt[: request.max_cached_tokens])

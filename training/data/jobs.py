@@ -3,8 +3,10 @@
 import hashlib
 import itertools
 import json
+import operator
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from draftwood.drafts.files.trained_prompts import prompt_digests
 from draftwood.spec.datasets.conversation import Conversation
@@ -87,20 +89,28 @@ class Jobs:
         if (excess := len(prompt) + answer_room + 1 - positions) > 0:  # both ends of a template matter
             half = (len(prompt) - excess) // 2
             prompt = prompt[:half] + prompt[half + excess :]
-        name = f"answer-{job}"  # also the salt: a shared prefix is not computed, so it would have no features
-        if answer:
-            scoring = Request(id=name, prompt=prompt + answer, max_tokens=0, prompt_logprobs=recipe.label_tokens)
-            return scoring, len(prompt)
+        opening = max(0, self._opening_tokens(conversation, prompt) - 1)
         temperature = 0.0 if job < self.held_out else recipe.temperatures[job % len(recipe.temperatures)]
-        sampling = SamplingParams(temperature=temperature, min_p=0.02, seed=self._seed(job))
         return Request(
-            id=name,
-            prompt=prompt,
-            max_tokens=answer_room,
-            sampling=sampling,
+            id=f"answer-{job}",
+            prompt=prompt + answer,
+            max_tokens=0 if answer else answer_room,
+            sampling=SamplingParams(temperature=temperature, min_p=0.02, seed=self._seed(job)),
             logprobs=recipe.label_tokens,
-            cache_salt=name,
+            prompt_logprobs=recipe.label_tokens,
+            prompt_logprobs_start=max(opening, len(prompt) - 1 - recipe.prompt_labels),
+            max_cached_tokens=opening,  # a cached prefix is not computed, so it gives no states
         ), len(prompt)
+
+    def _opening_tokens(self, conversation: Conversation, prompt: list[int]) -> int:
+        """How much of the prompt comes before the user's first words. Many share it, and nobody wants it guessed."""
+        system = itertools.takewhile(lambda message: message["role"] == "system", conversation.messages)
+        try:
+            frame = replace(conversation, messages=[*system, {"role": "user", "content": SLOT}], prompt_tokens=[])
+            tokens = frame.encode(self.tokenizer)
+        except UserError:  # the template may insist on a system turn
+            return 0
+        return sum(itertools.takewhile(bool, map(operator.eq, tokens, prompt)))
 
     def _seed(self, job: int) -> int:
         return (self.recipe.seed << 32 | job) % 2**63

@@ -27,7 +27,9 @@ class Recording:
     answer_start: int  # a position; inside the request's prompt if the answer is given and only scored
     features: Tensor  # [rows, aux layers * hidden]
     known: bytearray  # which rows have been written
+    shared_tokens: float  # the longest prefix that it may share with other requests
     labels: list[Logprobs] = field(default_factory=list)
+    prompt_labels: list[Logprobs] = field(default_factory=list)  # of the tokens just before the answer
     sequence: Sequence | None = None
     shared_rows: int = 0  # the rows before this one have been stored for other requests
 
@@ -38,23 +40,24 @@ class Recording:
         end = self.answer_start + len(self.labels)
         first = self.known.rfind(0, 0, end - self.offset - 2) + 1
         tokens = torch.tensor(self.sequence.tokens[self.offset + first : end], dtype=torch.int32)
-        top = torch.tensor([label.top[:label_tokens] for label in self.labels], dtype=torch.float64)  # [answer, k, 2]
-        return Example(tokens, self.features[first:][: len(tokens) - 2].clone(), top[..., 0].int(), top[..., 1].half())
+        features = self.features[first:][: len(tokens) - 2].clone()
+        return Example(tokens, features, *_top(self.labels, label_tokens), *_top(self.prompt_labels, label_tokens))
 
 
 class Recorder(Observer):
     name = "recorder"
 
-    def __init__(self, aux_layers: tuple[int, ...], width: int, shared_tokens: float = math.inf) -> None:
-        """`shared_tokens` is the longest prefix that a recorded request may find in the cache."""
-        self.aux_layers, self.width, self._shared_tokens = aux_layers, width, shared_tokens
+    def __init__(self, aux_layers: tuple[int, ...], width: int) -> None:
+        self.aux_layers, self.width = aux_layers, width
         self.recordings: dict[str, Recording] = {}
         # A cached prefix is not computed again, so we keep its states from the request that did compute it.
         self._pages: OrderedDict[bytes, Tensor] = OrderedDict()  # by page key, least recently used first
 
-    def start(self, request: Request, answer_start: int, offset: int, rows: int) -> None:
+    def start(
+        self, request: Request, answer_start: int, offset: int, rows: int, shared_tokens: float = math.inf
+    ) -> None:
         features = torch.empty(rows, self.width, dtype=torch.bfloat16)
-        self.recordings[request.id] = Recording(request, offset, answer_start, features, bytearray(rows))
+        self.recordings[request.id] = Recording(request, offset, answer_start, features, bytearray(rows), shared_tokens)
 
     def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
         spans, rows = [], []
@@ -72,13 +75,15 @@ class Recorder(Observer):
         ):
             recording.features[first : first + count] = part
             recording.known[first : first + count] = b"\1" * count
-            self._store_pages(recording, sequence, int(min(first + count, self._shared_tokens)))
+            self._store_pages(recording, sequence, int(min(first + count, recording.shared_tokens)))
 
     def add_labels(self, output: Output) -> None:
         recording = self.recordings[output.request_id]
         recording.labels += output.logprobs
-        if recording.answer_start < len(recording.request.prompt):
-            recording.labels += (output.prompt_logprobs or [])[recording.answer_start - 1 :]
+        if output.prompt_logprobs:
+            count = recording.answer_start - recording.request.prompt_logprobs_start - 1
+            recording.prompt_labels = output.prompt_logprobs[:count]
+            recording.labels += output.prompt_logprobs[count:]
         del recording.labels[recording.offset + len(recording.known) - recording.answer_start :]
 
     def finish(self, name: str) -> Recording:
@@ -101,6 +106,12 @@ class Recorder(Observer):
                 page = self._pages[_key(recording, sequence, row)] = recording.features[row:][:PAGE_TOKENS].clone()
                 if len(self._pages) * page.nbytes > MAX_PAGE_BYTES:
                     self._pages.popitem(last=False)
+
+
+def _top(labels: list[Logprobs], count: int) -> tuple[Tensor, ...]:
+    """Their ids and their logprobs, or nothing if there are none."""
+    top = torch.tensor([label.top[:count] for label in labels], dtype=torch.float64)  # [tokens, count, 2]
+    return (top[..., 0].int(), top[..., 1].half()) if labels else ()
 
 
 def _key(recording: Recording, sequence: Sequence, row: int) -> bytes:

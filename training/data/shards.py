@@ -1,6 +1,7 @@
 """Recorded answers on disk, for `distill` and `--learn` alike. Only a few integers an answer stay in memory.
 
-A shard is a safetensors file that has each tensor of each `Example` under the name `JOB.FIELD`.
+A shard is a safetensors file that has each tensor of each `Example` under the name `JOB.FIELD`. Where the first
+rows of an example's features are an earlier example's too, they are left out, and `JOB.shared` is [that job, how many].
 """
 
 import hashlib
@@ -22,8 +23,10 @@ from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.utils.files import check_version, read_json
 from draftwood.spec.utils.folders import replacing
 
-FORMAT_VERSION = 2  # 1 also listed a shard's jobs in its metadata
-SHARD_BYTES = 2**26
+FORMAT_VERSION = 3  # 2 had no prompt labels and shared no rows; 1 also listed a shard's jobs in its metadata
+SHARD_BYTES = 2**27
+LEAST_SHARED_ROWS = 32
+MOST_OPENINGS = 16  # that an example is compared with
 SAMPLED_TENSORS = 64
 SOURCE_FILE = "data.json"
 SHARD_FILES = "[0-9]" * 9 + ".safetensors"  # each is named by its first job
@@ -34,6 +37,15 @@ class Example(NamedTuple):
     features: Tensor  # [prompt + answer - 2, aux layers * hidden], bfloat16; the last two tokens need none
     label_ids: Tensor  # [answer, label tokens], int32: the target's best at each answer token, best first
     label_logprobs: Tensor  # the same shape, float16
+    prompt_label_ids: Tensor = torch.empty(0, 0)  # the same for the prompt's last tokens, where they were scored
+    prompt_label_logprobs: Tensor = torch.empty(0, 0)
+
+    def labels(self, prompt_tokens: int = 0) -> list[Tensor]:
+        """The ids and logprobs for the last rows of `features`: the answer's, and up to that many of the prompt's."""
+        if not (count := min(prompt_tokens, len(self.prompt_label_ids), len(self.features) + 1 - len(self.label_ids))):
+            return [self.label_ids[1:], self.label_logprobs[1:]]
+        pairs = (self.prompt_label_ids, self.label_ids), (self.prompt_label_logprobs, self.label_logprobs)
+        return [torch.cat([prompt[-count:], answer])[1:] for prompt, answer in pairs]
 
     @property
     def nbytes(self) -> int:
@@ -45,10 +57,26 @@ class Entry(NamedTuple):
     job: int  # its number in a run's list of prompts, or for traffic the time of its recording
     answer_tokens: int
     rows: int  # with the prompt's
+    prompt_labels: int = 0
+
+
+def shared_rows(a: Example, b: Example) -> int:
+    """How many of their first rows have the same tokens and states."""
+    count = min(len(a.features), len(b.features))
+    count = int((a.tokens[:count] == b.tokens[:count]).cumprod(0).sum())
+    return count if torch.equal(a.features[:count], b.features[:count]) else 0
 
 
 def write_shard(path: Path, examples: dict[int, Example], metadata: dict[str, str] | None = None) -> None:
-    tensors = {f"{job}.{name}": t for job, example in examples.items() for name, t in example._asdict().items()}
+    tensors: dict[str, Tensor] = {}
+    whole: list[int] = []  # the jobs whose features are stored from their first row
+    for job, example in examples.items():
+        tensors |= {f"{job}.{name}": t for name, t in example._asdict().items() if t.shape != (0, 0)}
+        rows, owner = max(((shared_rows(example, examples[other]), other) for other in whole), default=(0, 0))
+        if rows >= LEAST_SHARED_ROWS:
+            tensors |= {f"{job}.shared": torch.tensor([owner, rows]), f"{job}.features": example.features[rows:]}
+        else:
+            whole = [*whole[-MOST_OPENINGS:], job]
     with replacing(path) as partial:
         save_file(tensors, partial, metadata)
 
@@ -58,13 +86,22 @@ def read_header(path: Path) -> tuple[list[Entry], dict[str, str]]:
     with safe_open(path, "pt") as file:
         lengths = {name: file.get_slice(name).get_shape()[0] for name in file.keys()}  # noqa: SIM118
         jobs = [name.removesuffix(".tokens") for name in lengths if name.endswith(".tokens")]
-        entries = [Entry(path, int(job), lengths[f"{job}.label_ids"], lengths[f"{job}.features"]) for job in jobs]
+        entries = []
+        for job in jobs:
+            rows, prompt_labels = lengths[f"{job}.tokens"] - 2, lengths.get(f"{job}.prompt_label_ids", 0)
+            entries.append(Entry(path, int(job), lengths[f"{job}.label_ids"], rows, prompt_labels))
         return entries, file.metadata() or {}
 
 
 def read_example(entry: Entry) -> Example:
     with safe_open(entry.shard, "pt") as file:
-        return Example(*(file.get_tensor(f"{entry.job}.{name}") for name in Example._fields))
+        names, job = set(file.keys()), entry.job
+        fields = Example._fields[: None if f"{job}.prompt_label_ids" in names else 4]
+        example = Example(*(file.get_tensor(f"{job}.{name}") for name in fields))
+        if f"{job}.shared" not in names:
+            return example
+        owner, rows = file.get_tensor(f"{job}.shared").tolist()
+        return example._replace(features=torch.cat([file.get_slice(f"{owner}.features")[:rows], example.features]))
 
 
 def answer_tokens(entries: Iterable[Entry]) -> int:

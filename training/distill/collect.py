@@ -6,6 +6,7 @@ A run with more data than disk captures and trains in turns, and keeps only one 
 import gc
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -47,7 +48,7 @@ class Collector:
 
     def current(self) -> tuple[list[Entry], list[Entry]]:
         """This round's entries to train on, captured first if need be, and the held-out ones."""
-        workspace, facts = self.workspace, {}
+        workspace, facts = self.workspace, dict[str, Any]()
         if fresh := not workspace.record.get("captured"):
             facts["until"] = self._capture_round()
             facts["capture_cpu_s"] = workspace.cpu_s - workspace.record.get("training_cpu_s", 0)
@@ -59,8 +60,11 @@ class Collector:
                 count = min(count, len(entries) // HELD_OUT_ONE_IN)
             if len(kept := [entry.job for entry in entries[: max(1, count)]]) == len(entries):
                 raise UserError("too few answers to train on: they need at least two tokens each")
+        train, most = [e for e in entries if e.job not in kept], self.config.recipe.prompt_labels
+        labels = {str(workspace.record.get("round", 1)): sum(min(most, entry.prompt_labels) for entry in train)}
+        facts["prompt_labels"] = workspace.record.get("prompt_labels", {}) | labels  # by round
         workspace.note(captured=True, held_out=kept, **facts)
-        return [e for e in entries if e.job not in kept], [e for e in entries if e.job in kept]
+        return train, [e for e in entries if e.job in kept]
 
     def next_round(self, held_out: list[Entry]) -> None:
         """Call it once the trainer's checkpoint says that it is done with this round's shards."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from draftwood.drafts.files.card import CARD_FILE, DraftCard, shipped_draft
+from draftwood.drafts.files.card import CARD_FILE, DraftCard, shipped_drafts
 from draftwood.drafts.files.trained_prompts import read_digests, write_digests
 from draftwood.drafts.loader import default_trainable, read_trainable
 from draftwood.drafts.trainable import TrainableDraft
@@ -31,7 +31,7 @@ from draftwood.training.fitting.trainer import Trainer, start_accelerator
 from draftwood.training.learning.folder import LEARN_FILE, LearnFolder
 from draftwood.training.recipe import DistillConfig
 from draftwood.training.start.donor import Donor, load_model
-from draftwood.training.start.student import Statistics, Student
+from draftwood.training.start.student import Statistics, Student, reference_to
 
 GRAFT_SHARE = 0.5  # of the minutes that capture leaves, at most
 MEASUREMENTS = 10
@@ -42,7 +42,7 @@ def distill(config: DistillConfig, started: float) -> None:
     workspace = Workspace(config.out, started)
     if config.data and not (config.data / SOURCE_FILE).exists():
         require_empty(config.data, "--data")
-    accelerator = start_accelerator(config.device, config.threads)
+    accelerator = start_accelerator(config.device, config.threads, config.recipe.cpu_bfloat16)
     with Reporter(accelerator.is_main_process) as reporter:
         Distillation(config, workspace, accelerator, reporter).run()
     # If the wrapped model outlived the process group, freeing it would join gloo's threads while they wait for the GIL.
@@ -64,11 +64,23 @@ class Distillation:
         self.jobs = Jobs(given, Tokenizer.load(config.model, config.chat_template), self.recipe, config.use_answers)
         self.jobs.check(config.model, self.target.architecture.vocab_size)
         self.shards = Shards(config.data or workspace.data)
-        source: str | Path | None = config.init or ("auto" if config.lora else None)
-        if source == "auto" and not (source := shipped_draft(self.target)):
-            raise UserError(f"no draft ships for {self.target.name}; name the draft to start from with --init")
-        self.init = self._settled(read_trainable(source, self.target)) if source else None
+        source = config.init or ("auto" if config.lora else None)
+        self.init = self._settled(self._read_init(source)) if source else None
+        if self.recipe.update_mb and (
+            config.lora or not (self.init and reference_to(self.init.name).startswith("shipped:"))
+        ):
+            raise UserError("update_mb needs a shipped draft as --init, and does not go with --lora")
         self.aux_layers = self.init.aux_layers if self.init else default_trainable().default_aux_layers(self.target)
+
+    def _read_init(self, source: str) -> TrainableDraft:
+        """`auto` is the newest shipped draft, except in a run that started from an older one."""
+        if source != "auto":
+            return read_trainable(source, self.target)
+        if not (folders := shipped_drafts(self.target)):
+            raise UserError(f"no draft ships for {self.target.name}; name the draft to start from with --init")
+        started = self.workspace.has_work and self.workspace.record.get("settings", {}).get("init")
+        drafts = [read_trainable(folder, self.target) for folder in (folders if started else folders[:1])]
+        return next((draft for draft in drafts if draft.digest == started), drafts[0])
 
     def _settled(self, init: TrainableDraft) -> TrainableDraft:
         """A run that has started keeps the layers that its shards hold."""
@@ -129,7 +141,9 @@ class Distillation:
         _, held_out = collector.current()
 
         def measure() -> Score:
-            score = judge(held_out, student.guesser._replace(scored=recipe.vocabulary), lookup=False)
+            score = judge(
+                held_out, student.guesser._replace(scored=recipe.vocabulary + recipe.sampled_tokens), lookup=False
+            )
             reporter.record(trainer.step, acceptance=score.by_depth)
             shares = " ".join(f"{share:.1%}" for share in score.by_depth)
             chain = f"{score.chain_tokens:.2f} tokens a step with a chain"
@@ -167,7 +181,6 @@ class Distillation:
 
     def _finish(self, student: Student, trainer: Trainer, held_out: list[Entry], acceptance: dict[str, Any]) -> None:
         config, workspace, record = self.config, self.workspace, self.workspace.record
-        verdict = compare_with_auto(student, held_out, self.accelerator.device)
         kept = {entry.job for entry in held_out}
         trained = {job: tokens for job, tokens in self.shards.captured().items() if job not in kept}
         facts = {
@@ -176,6 +189,7 @@ class Distillation:
                 "answers": "the file's own, where it has them" if config.use_answers else "written by the target",
                 "answer_count": len(trained),
                 "answer_tokens": sum(trained.values()),
+                "prompt_tokens": sum(record.get("prompt_labels", {}).values()),
                 "capture_cpu_s": round(self.shards.cpu_s()),
             },
             "run": {
@@ -192,6 +206,7 @@ class Distillation:
             "acceptance": acceptance | {"held_out_answers": len(held_out), "lookup": judge(held_out, None).summary()},
         }
         card = student.save(folder := workspace.cleared(workspace.result), "distill", facts, config.lora)
+        verdict = compare_with_auto(student, held_out, self.accelerator.device)
         self.reporter.keep(folder, card)
         digests = {digest for job in trained for digest in self.jobs.prompt_digests.get(job, ())}
         inherited = ancestor and read_digests(find(ancestor.name, weights=False))
@@ -212,5 +227,7 @@ def lineage_of(base: TrainableDraft | None) -> list[DraftCard]:
     """The cards of the drafts that a new one comes from, the oldest first."""
     if base is None:
         return []
-    card = {key: value for key, value in base.card.items() if key not in ("lineage", "format_version", "base")}
+    card = {
+        key: value for key, value in base.card.items() if key not in ("lineage", "format_version", "base", "parent")
+    }
     return [*base.card.get("lineage", []), {"name": Path(base.name).name, "digest": base.digest, **card}]

@@ -22,7 +22,7 @@ from draftwood.spec.utils.folders import remove_own, replacing, require_empty
 from draftwood.training.data.shards import SHARD_FILES, SOURCE_FILE
 
 FORMAT_VERSION = 2  # 1 had no rounds
-MAY_CHANGE = ("disk_gb", "minutes")  # settings that a resumed run need not repeat
+MAY_CHANGE = ("disk_gb", "minutes", "update_mb")  # settings that a resumed run need not repeat
 FRESH = {"wall_s": 0.0, "cpu_s": 0.0}
 RESTART_AT = 3  # times the minutes: a start that was fitted to so little of the data is not worth keeping
 

@@ -28,8 +28,8 @@ class DivergedError(UserError):
     pass
 
 
-def start_accelerator(device: str, threads: int | None) -> "Accelerator":
-    """`device` is auto, cpu, cuda or cuda:N."""
+def start_accelerator(device: str, threads: int | None, bfloat16: bool = False) -> "Accelerator":
+    """`device` is auto, cpu, cuda or cuda:N. A GPU trains in bfloat16 if it can, and a CPU if `bfloat16` says so."""
     from accelerate import Accelerator  # the loop itself runs without it
 
     if device.startswith("cuda") and not torch.cuda.is_available():
@@ -37,7 +37,8 @@ def start_accelerator(device: str, threads: int | None) -> "Accelerator":
     if device.startswith("cuda:"):
         torch.cuda.set_device(device)
     gpu = device != "cpu" and torch.cuda.is_available()
-    accelerator = Accelerator(cpu=not gpu, mixed_precision="bf16" if gpu and torch.cuda.is_bf16_supported() else "no")
+    bfloat16 = torch.cuda.is_bf16_supported() if gpu else bfloat16
+    accelerator = Accelerator(cpu=not gpu, mixed_precision="bf16" if bfloat16 else "no")
     if threads:
         torch.set_num_threads(threads)
     return accelerator
@@ -107,7 +108,7 @@ class Trainer:
         recipe, accelerator, (group,) = self.recipe, self.accelerator, self.optimizer.param_groups
         # Seeded by the step, so that a resumed run takes the steps that an unbroken one would.
         torch.manual_seed(hash((recipe.seed, self.step, accelerator.process_index)))
-        batch = collate(map(read_example, entries), accelerator.device, recipe.max_positions)
+        batch = collate(map(read_example, entries), accelerator.device, recipe.max_positions, recipe.prompt_labels)
         self.optimizer.zero_grad()
         losses = self.objective.losses(self.model, batch, recipe.unroll[int(self.done * len(recipe.unroll))])
         accelerator.backward(sum(loss * recipe.depth_weight**depth for depth, loss in enumerate(losses)))

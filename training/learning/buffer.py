@@ -82,7 +82,7 @@ def read_recordings(
     for path in recordings_in(side):
         try:
             [entry], _ = read_header(path)
-            tokens, features, ids, logprobs = read_example(entry)
+            tokens, features, ids, logprobs, *_ = read_example(entry)
         except (SafetensorError, FileNotFoundError, LookupError, ValueError):
             on_damaged(path)
             continue

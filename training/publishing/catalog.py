@@ -45,6 +45,8 @@ def list_row(folder: Path) -> tuple[str | None, ...]:
 def kind_of(card: DraftCard, title: str) -> str:
     if "base" in card:
         return f"adapter for {card['base'].get('draft', 'a local draft')}"
+    if "parent" in card:
+        return f"update of {card['parent'].get('draft')}"
     return f"graft of {card['donor'].get('draft', 'a local draft')}" if "donor" in card else f"{title} head"
 
 
@@ -59,6 +61,7 @@ def facts_of(draft: TrainableDraft, card: DraftCard) -> dict[str, str]:
         **draft.facts(),
         "Made by": card.get("made_by"),
         "Answer tokens trained on": data.get("answer_tokens"),
+        "Prompt tokens trained on": data.get("prompt_tokens") or None,
         "Held-out tokens per step, chain of 5": acceptance.get("chain_tokens"),
         "The same before training": _chain_tokens(acceptance.get("before")),
         "The same with lookup alone": _chain_tokens(acceptance.get("lookup")),

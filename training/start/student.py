@@ -11,7 +11,7 @@ from torch import Tensor
 from draftwood import __version__
 from draftwood.drafts.files.card import SHIPPED, DraftCard, target_fingerprint
 from draftwood.drafts.files.sketch import sketch
-from draftwood.drafts.loader import default_trainable
+from draftwood.drafts.loader import default_trainable, read_trainable
 from draftwood.drafts.trainable import Design, TrainableDraft, TrainingBatch
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.training.data.batches import collate, grouped
@@ -53,6 +53,7 @@ class Student:
         design = Design(*(getattr(recipe, name) for name in Design._fields))
         self.target, self.recipe = target, recipe
         self.start = start = base or default_trainable().new(target, design, data.sample)
+        self.label_temperature = (recipe.init_label_temperature if base else 0) or start.label_temperature
         if lora:  # it is for this domain, so the domain's tokens count for as much as all earlier ones
             rank, self.learning_rate, earlier = recipe.lora_rank, recipe.lora_learning_rate, int(data.counts.sum())
         elif base:
@@ -75,8 +76,8 @@ class Student:
             self.peft = PeftModel(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=modules))
 
     def trainer(self, accelerator: Accelerator) -> Trainer:
-        model, order, _ = self.guesser
-        objective = Objective(self.recipe, self.start.label_temperature, order, self.target.architecture.vocab_size)
+        model, order, scored = self.guesser
+        objective = Objective(self.recipe, self.label_temperature, order, scored, self.target.architecture.vocab_size)
         return Trainer(self.peft or model, objective, self.learning_rate, accelerator)
 
     def save(self, folder: Path, made_by: str, facts: DraftCard, as_adapter: bool = False) -> DraftCard:
@@ -85,15 +86,18 @@ class Student:
         target |= {"sketch": sketch(self.target)}
         card = {"target": target, "made_by": f"draftwood {made_by} {__version__}", "recipe": vars(self.recipe)}
         card, (model, order, _) = card | facts, self.guesser
+        base = {"draft": reference_to(self.start.name), "digest": self.start.digest}
         if as_adapter:
             self.peft.save_pretrained(folder)
             (folder / "README.md").unlink(missing_ok=True)  # peft's blank form; the card says it all
-            base = {"draft": reference_to(self.start.name), "digest": self.start.digest}
             self.start.trained(model.weights(), order.cpu()).save_as_adapter(folder, card | {"base": base})
         else:
             if self.peft:
                 self.peft.merge_and_unload()
+            card |= {"parent": base} if self.recipe.update_mb else {}
             self.start.trained(model.weights(), order.cpu()).save(folder, card)
+            if self.recipe.update_mb:  # it may have been rounded coarsely, so it is judged as it was stored
+                self.guesser = Guesser.of(read_trainable(folder), self.target, order.device)
         return card
 
 

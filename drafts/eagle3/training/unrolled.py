@@ -134,11 +134,28 @@ def attend(queries: Tensor, roots: Tensor, context: Tensor, own: Tensor, lengths
     for query, at, true, made in examples:
         if len(at):
             before = torch.arange(start, start + len(true), device=device) <= at[:, None]
-            seen = torch.cat([before, torch.eye(len(at), dtype=torch.bool, device=device).repeat(1, len(made))], 1)
-            # The one fused CUDA kernel left that takes a mask needs a KV head for each query head.
-            both = torch.cat([true, made.flatten(0, 1)]).repeat_interleave(query.shape[1] // true.shape[2], 2)
-            keys, values = both.permute(1, 2, 0, 3)[:, None]
-            mixed = F.scaled_dot_product_attention(query.transpose(0, 1)[None], keys, values, seen)
-            parts.append(mixed[0].transpose(0, 1).flatten(1))
+            parts.append((_fused if query.is_cuda else _plain)(query, true, made, before).flatten(1))
         start += len(true)
     return torch.cat(parts)
+
+
+def _fused(query: Tensor, true: Tensor, made: Tensor, before: Tensor) -> Tensor:
+    seen = torch.cat([before, torch.eye(len(query), dtype=torch.bool, device=query.device).repeat(1, len(made))], 1)
+    # The one fused CUDA kernel left that takes a mask needs a KV head for each query head.
+    both = torch.cat([true, made.flatten(0, 1)]).repeat_interleave(query.shape[1] // true.shape[2], 2)
+    keys, values = both.permute(1, 2, 0, 3)[:, None]
+    return F.scaled_dot_product_attention(query.transpose(0, 1)[None], keys, values, seen)[0].transpose(0, 1)
+
+
+def _plain(query: Tensor, true: Tensor, made: Tensor, before: Tensor) -> Tensor:
+    """On a CPU this is quicker, since it scores no chain against the keys that the others made."""
+    keys, values = true.permute(1, 2, 0, 3).contiguous()  # [kv heads, rows, head_dim]
+    own_keys, own_values = made.permute(2, 3, 1, 0, 4)[:, :, None]  # [kv heads, 1, chains, depth, head_dim]
+    query = query.transpose(0, 1).unflatten(0, (len(keys), -1)) * query.shape[2] ** -0.5
+    scores = (query.flatten(1, 2) @ keys.mT).unflatten(1, query.shape[1:3]) + torch.where(before, 0, -torch.inf).to(
+        keys
+    )
+    shares = torch.cat([scores, (query[..., None, :] * own_keys).sum(-1)], -1).softmax(-1)
+    shares, own_shares = shares.split([len(true), len(made)], -1)
+    mixed = (shares.flatten(1, 2) @ values).view_as(query) + (own_shares[..., None] * own_values).sum(-2)
+    return mixed.flatten(0, 1).transpose(0, 1)

@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,8 +13,12 @@ from transformers import AutoModelForCausalLM
 from draftwood.cli import main
 from draftwood.drafts.eagle3.checkpoint import load_head, save_head, weights_digest
 from draftwood.drafts.eagle3.training.initial import random_weights
+from draftwood.drafts.files.card import shipped_draft
+from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
+from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.training.fitting.trainer import Trainer
+from draftwood.training.learning.tap import first_draft
 from tests.models import byte_tokenizer, edit, tiny_model
 from tests.training.commands import command, serve
 
@@ -89,7 +94,7 @@ def test_a_graft_gains_nearly_what_its_donor_does_and_changes_no_answer(target, 
     assert [ancestor["name"] for ancestor in card["lineage"]] == ["tiny"]
 
 
-def test_a_stopped_run_resumes_from_the_same_graft(wider, prompts, grafted, tmp_path, monkeypatch):
+def interrupt_at_step_2(patch):
     step = Trainer._step
 
     def interrupted(trainer, *arguments):
@@ -97,8 +102,12 @@ def test_a_stopped_run_resumes_from_the_same_graft(wider, prompts, grafted, tmp_
             raise KeyboardInterrupt
         return step(trainer, *arguments)
 
+    patch.setattr(Trainer, "_step", interrupted)
+
+
+def test_a_stopped_run_resumes_from_the_same_graft(wider, prompts, grafted, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_step", interrupted)
+        interrupt_at_step_2(patch)
         assert main(short(wider, prompts, tmp_path)) == 130
     monkeypatch.setattr("draftwood.training.start.donor.Donor.graft", None)
     assert main(short(wider, prompts, tmp_path)) == 0
@@ -119,6 +128,46 @@ def test_a_graft_is_found_when_shipped_and_can_be_exported_continued_and_adapted
         assert load_head(tmp_path / "continued").card["donor"]["draft"] == "shipped:tiny"
     finally:
         shutil.rmtree(copy)
+
+
+def test_an_update_takes_over_from_its_parent_and_what_began_with_the_parent_keeps_it(
+    wider, prompts, shipped, grafted, tmp_path, monkeypatch, caplog
+):
+    old, new = shutil.copytree(grafted, shipped / "wider"), shipped / "wider-v2"
+    changes = ("--set", "prompt_labels=8", "--set", "update_mb=0.015")
+    try:
+        assert main(short(wider, prompts, tmp_path / "adapter", "--lora")) == 0
+        adapter = load_head(tmp_path / "adapter")
+        with monkeypatch.context() as patch:
+            interrupt_at_step_2(patch)
+            assert main(short(wider, prompts, tmp_path / "stopped", "--lora")) == 130
+        assert main(short(wider, prompts, new, "--init", "auto", *changes)) == 0
+        assert (new / "head.safetensors").stat().st_size < 15_200
+        card = load_head(new).card
+        assert card["format_version"] == 3 and card["data"]["prompt_tokens"] == 8 * card["data"]["answer_count"]
+        target = Checkpoint.open(wider)
+        assert (shipped_draft(target), shipped_draft(target, "wider")) == (new, old)
+        assert serve(wider, "auto")[0] == serve(wider, "off")[0]
+        learning = SimpleNamespace(engine=EngineConfig(model=wider))
+        learned = replace(adapter, card={"lineage": [{"name": "wider"}]})
+        assert [first_draft(learning, target, each).name for each in (None, learned)] == [str(new), str(old)]
+
+        assert main(short(wider, prompts, tmp_path / "stopped", "--lora")) == 0
+        assert "resuming training at step 2" in caplog.text
+        for name in ("adapter", "stopped"):
+            torch.testing.assert_close(load_head(tmp_path / name).weights, adapter.weights, rtol=0, atol=0)
+        assert main(short(wider, prompts, tmp_path / "later", "--lora")) == 0
+        assert load_head(tmp_path / "later").card["base"]["draft"] == "shipped:wider-v2"
+        assert main(short(wider, prompts, tmp_path / "continued", "--init", "auto")) == 0
+        assert [each["name"] for each in load_head(tmp_path / "continued").card["lineage"]][-1] == "wider-v2"
+    finally:
+        shutil.rmtree(old)
+        shutil.rmtree(new, ignore_errors=True)
+
+
+def test_an_update_of_a_draft_that_does_not_ship_is_refused_before_any_work(wider, prompts, grafted, tmp_path, capsys):
+    assert main(short(wider, prompts, tmp_path, "--init", grafted, "--set", "update_mb=1")) == 1
+    assert "update_mb needs a shipped draft" in capsys.readouterr().err
 
 
 def test_a_graft_that_is_no_better_than_a_new_head_is_dropped(wider, prompts, draft, tmp_path, caplog):

@@ -5,6 +5,7 @@ import torch
 
 from draftwood.drafts.eagle3.checkpoint import load_head, save_head
 from draftwood.drafts.eagle3.model import Eagle3Model
+from draftwood.drafts.eagle3.training import unrolled
 from draftwood.drafts.eagle3.training.head import Eagle3Head
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.model import Model
@@ -96,5 +97,14 @@ def test_attention_never_goes_to_cudnn_and_suits_the_memory_efficient_kernel(tar
         return attention(query, keys, *rest)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    monkeypatch.setattr(unrolled, "_plain", unrolled._fused)  # as on a GPU
     unroll(random_head(target), target, collate([example(9, 7)], CPU))
     assert seen == {(False, True, True)}
+
+
+@pytest.mark.parametrize("depth", [0, 2])
+def test_the_cpus_attention_is_the_gpus(depth):
+    torch.manual_seed(depth)
+    before = torch.arange(9) <= torch.arange(4, 9)[:, None]
+    inputs = torch.randn(5, 6, 8), torch.randn(9, 2, 2, 8), torch.randn(depth, 5, 2, 2, 8), before
+    torch.testing.assert_close(unrolled._plain(*inputs), unrolled._fused(*inputs))
