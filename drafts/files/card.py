@@ -77,7 +77,5 @@ def shipped_drafts(target: Checkpoint) -> list[Path]:
     return [folder for folder, card in cards if card["head"]["vocab_size"] == size and is_made_for(card, target)]
 
 
-def shipped_draft(target: Checkpoint, name: str | None = None) -> Path | None:
-    """The newest, unless `name` is that of an older one's folder."""
-    folders = shipped_drafts(target)
-    return next((folder for folder in folders if folder.name == name), next(iter(folders), None))
+def shipped_draft(target: Checkpoint) -> Path | None:
+    return next(iter(shipped_drafts(target)), None)

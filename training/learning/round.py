@@ -53,10 +53,9 @@ class Round:
         self.folder, self.report, self.device = folder, report, self.accelerator.device
         self.target = target = Checkpoint.from_config(config.engine)
         layers, damaged = tuple(folder.source()["layers"]), list[Path]()
+        self.first = (first := first_draft(config, target)) and first.reading(layers)
         self.parent = folder.current(lambda _: None)  # the front end reports damage
-        learned = read_trainable(self.parent.folder, target) if self.parent else None
-        self.first = (first := first_draft(config, target, learned)) and first.reading(layers)
-        self.serving = learned or self.first
+        self.serving = read_trainable(self.parent.folder, target) if self.parent else self.first
         self.train, held_out, self.general, self.general_held_out = (
             [entry for entry, _ in read_recordings(side, target, layers, damaged.append)]
             for side in (*folder.traffic, *folder.general)

@@ -33,12 +33,9 @@ LOGPROB_DRIFT = 0.05  # on average; a model that is nearer than this would have 
 RETRY_S = 60.0  # after a failure, which is also how often one is reported
 
 
-def first_draft(
-    config: LearnConfig, target: Checkpoint, learned: TrainableDraft | None = None
-) -> TrainableDraft | None:
-    """What the first version starts from. Once there is a `learned` one, a newer shipped draft does not change that."""
-    began = next((each.get("name") for each in learned.card.get("lineage", [])), None) if learned else None
-    source = {"auto": shipped_draft(target, began), "lookup": None}.get(config.engine.draft, config.engine.draft)
+def first_draft(config: LearnConfig, target: Checkpoint) -> TrainableDraft | None:
+    """What the first version starts from."""
+    source = {"auto": shipped_draft(target), "lookup": None}.get(config.engine.draft, config.engine.draft)
     try:
         return read_trainable(source, target) if source else None
     except UserError as error:

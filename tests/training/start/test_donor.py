@@ -4,7 +4,6 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,12 +12,10 @@ from transformers import AutoModelForCausalLM
 from draftwood.cli import main
 from draftwood.drafts.eagle3.checkpoint import load_head, save_head, weights_digest
 from draftwood.drafts.eagle3.training.initial import random_weights
-from draftwood.drafts.files.card import shipped_draft
-from draftwood.spec.config import EngineConfig
+from draftwood.drafts.files.card import shipped_drafts
 from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.training.fitting.trainer import Trainer
-from draftwood.training.learning.tap import first_draft
 from tests.models import byte_tokenizer, edit, tiny_model
 from tests.training.commands import command, serve
 
@@ -145,12 +142,8 @@ def test_an_update_takes_over_from_its_parent_and_what_began_with_the_parent_kee
         assert (new / "head.safetensors").stat().st_size < 15_200
         card = load_head(new).card
         assert card["format_version"] == 3 and card["data"]["prompt_tokens"] == 8 * card["data"]["answer_count"]
-        target = Checkpoint.open(wider)
-        assert (shipped_draft(target), shipped_draft(target, "wider")) == (new, old)
+        assert shipped_drafts(Checkpoint.open(wider)) == [new, old]
         assert serve(wider, "auto")[0] == serve(wider, "off")[0]
-        learning = SimpleNamespace(engine=EngineConfig(model=wider))
-        learned = replace(adapter, card={"lineage": [{"name": "wider"}]})
-        assert [first_draft(learning, target, each).name for each in (None, learned)] == [str(new), str(old)]
 
         assert main(short(wider, prompts, tmp_path / "stopped", "--lora")) == 0
         assert "resuming training at step 2" in caplog.text
