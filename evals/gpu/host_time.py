@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from draftwood.drafts.eagle3.model import Eagle3Model
+from draftwood.drafts.model_free.prior import Prior, count_ngrams
 from draftwood.evals.gpu.random_model import TINY, RandomCheckpoint, drafting_engine, random_head
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.models.model import Model
@@ -35,6 +36,7 @@ from draftwood.verify_kernels.triton.backend import TritonKernels
 PASS_MS = {1: 6.2, 16: 6.4, 64: 6.8, 128: 7.3, 256: 8.8, 384: 11.5, 512: 14.5, 1024: 27.0}
 KEY_S, ROW_KEY_S, LAUNCH_S, CHANCE = 43e-9, 1e-9, 1e-5, 0.7
 WARM_STEPS, STEPS, MAX_LEN = 40, 200, 8192
+PRIOR_WORDS = 3000  # at the end of the text, which no request reaches
 WORDS: dict[str, int] = {}
 TEXT = torch.tensor([WORDS.setdefault(word, len(WORDS)) for word in re.findall(r"\w+|\S", "".join(topics.values()))])
 
@@ -129,8 +131,10 @@ def measure(sequences: int, context: int) -> str:
         ):
             patches.enter_context(patch.object(owner, name, fake))
         config = EngineConfig(kv_cache_gb=1, max_step_rows=4096)
-        engine = drafting_engine(config, model, Eagle3Model(random_head(checkpoint), model, MAX_LEN, "none"))
-        for index, start in enumerate(device.rng.integers(len(TEXT) - MAX_LEN, size=sequences).tolist()):
+        starts = device.rng.integers(len(TEXT) - MAX_LEN, size=sequences).tolist()
+        prior = Prior(count_ngrams([TEXT[-PRIOR_WORDS:].tolist()], len(WORDS)))
+        engine = drafting_engine(config, model, Eagle3Model(random_head(checkpoint), model, MAX_LEN, "none"), prior)
+        for index, start in enumerate(starts):
             prompt, sampling = TEXT[start : start + context].tolist(), SamplingParams(seed=start)
             engine.add(Request(id=str(index), prompt=prompt, max_tokens=MAX_LEN - context, sampling=sampling))
         while engine.step().stats.decoding < sequences:

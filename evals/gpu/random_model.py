@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from draftwood.drafts.eagle3.config import Eagle3Checkpoint, new_config
-from draftwood.drafts.model_free.ngram import NgramDrafter
+from draftwood.drafts.model_free.lookup import LookupDrafter
+from draftwood.drafts.model_free.prior import Prior
 from draftwood.evals.selftest.kernels import random_tree
 from draftwood.spec.build import assemble
 from draftwood.spec.config import EngineConfig, LoraModule
@@ -121,5 +122,5 @@ def random_lora(index: int, shape: Architecture, rank: int, device: torch.device
     return LoraAdapter(LoraModule(name, name), "random", weights, LoraInfo(index, name, frozenset(), {}))
 
 
-def drafting_engine(config: EngineConfig, model: Model, draft: DraftModel) -> Engine:
-    return assemble(config, model, [NgramDrafter()], "random", draft)
+def drafting_engine(config: EngineConfig, model: Model, draft: DraftModel, prior: Prior | None = None) -> Engine:
+    return assemble(config, model, [LookupDrafter(prior)], "random", draft)

@@ -58,7 +58,7 @@ def step_models(kernels: TritonKernels) -> None:
             shape = dummy_inputs(graphed, case.trees(range(case.pages)), batch_size=1)
             graphed.pick(shape)
             graphed.forward(shape, frozenset(head.aux_layers))
-            graphed.accept(shape)
+            graphed.accept(shape._replace(ranks=case.rows == 1))
             graphed.follow(shape)
         graphed.draft(batch_size=1, depth=2)
     compile_penalties(graphed)

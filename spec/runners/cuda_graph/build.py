@@ -17,7 +17,7 @@ from draftwood.spec.runners.cuda_graph.buckets import (
 from draftwood.spec.runners.cuda_graph.controller import BucketController
 from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
 from draftwood.spec.runners.cuda_graph.graphs import Event
-from draftwood.spec.runners.cuda_graph.input_buffers import InputBuffers, Shape
+from draftwood.spec.runners.cuda_graph.input_buffers import RANKED_DRAWS, InputBuffers, Shape
 from draftwood.spec.runners.cuda_graph.runner import GraphRunner
 from draftwood.spec.runners.cuda_graph.tree_builder import DeviceTreeBuilder
 from draftwood.spec.scheduling.costs import StepCosts, varied_tokens, work_curve
@@ -56,7 +56,7 @@ def graph_runner(
 
     if captures(device):
         logging.getLogger("draftwood.progress").info("compiling kernels and capturing CUDA graphs")
-        capture_all(graphed, aux_layers, max_len, tree_rows)
+        capture_all(graphed, aux_layers, max_len, tree_rows, bool(drafters))
     knots = [1, 16, *(size for size in (*SMALL_ROWS, 1024) if size not in (1, 16) and size <= rows)]
     costs = StepCosts.measure(
         run, max(max_len, 16), knots, work_curve(model.architecture), min(batch_size, PROBED_SEQUENCES)
@@ -87,7 +87,9 @@ def dummy_inputs(
     return shape
 
 
-def capture_all(graphed: GraphedModel, aux_layers: frozenset[int], max_len: int, most_draws: int) -> None:
+def capture_all(
+    graphed: GraphedModel, aux_layers: frozenset[int], max_len: int, most_draws: int, recycles: bool
+) -> None:
     """So that no request waits for a compiler or a capture."""
     for batch_size in (1 << power for power in reversed(range(len(graphed.inputs.pages).bit_length()))):
         # The largest graph comes first, so that the others fit in its memory.
@@ -101,6 +103,8 @@ def capture_all(graphed: GraphedModel, aux_layers: frozenset[int], max_len: int,
                 if graphed.tree_builder:
                     graphed.follow(shape)
             graphed.accept(shape)
+            if recycles and shape.draws <= RANKED_DRAWS:
+                graphed.accept(shape._replace(ranks=True))
             Event(graphed.model.kernels.device).wait()
         graphed.place_roots(batch_size)
         if graphed.tree_builder:

@@ -15,12 +15,14 @@ from draftwood.spec.runners.cuda_graph.input_buffers import CALIBRATION_KNOTS, c
 from draftwood.spec.runners.cuda_graph.tree_builder import DEEPEST, GUESSES
 from draftwood.spec.scheduling.costs import StepCosts
 from draftwood.spec.speculation.controller import PROBE_STEPS, Controller
+from draftwood.spec.speculation.drafter import Drafter
 from draftwood.spec.speculation.drafter_set import DrafterSet
 from draftwood.spec.speculation.tree import Node, Tree
 
 CONFIDENCES = np.linspace(0, 1, CALIBRATION_KNOTS) ** 2
 CALIBRATION_STEPS = 8  # for which a calibration table is used
 PROBE_SHARE = 0.005
+HOST_SHARE = 0.35  # of the chance of the device's best guess at a depth
 FEEDBACK_SEQUENCES = 8  # sequences that calibration learns from in a step
 
 
@@ -37,6 +39,7 @@ class BucketController(Controller):
         self.depth, self.steps = 4, 0
         self.depth_s: dict[int, float] = {}  # of one draft pass, by batch size
         self.verified_rows = 1.0  # a recent average, for one sequence
+        self.row_floors: dict[Tree, float] = {}  # the path probability that pays for a row, in this step
         self.waited_at = 0  # the last step that waited for the one before
         # Recent averages for one sequence, over such steps.
         self.host_s = 0.0  # between that wait and this step's launch
@@ -53,6 +56,18 @@ class BucketController(Controller):
         passes_s = self.depth * self.depth_s.get(batch_bucket(count), 0.0)  # the host's drafters run meanwhile
         drafted_s = self.costs.seconds(count * rows, keys, keys * rows) + max(passes_s, count * self.draft_s)
         return count * max(self.tokens / drafted_s, 1 / self.costs.seconds(row_bucket(count), keys, keys))
+
+    def grow(self, trees: list[Tree], price: float) -> dict[Tree, list[Node]]:
+        self.row_floors = {tree: tree.floor for tree in trees}
+        return super().grow(trees, price)
+
+    def ask(self, drafter: Drafter, frontier: list[Node], price: float) -> None:
+        """The host's time is short, so beside a draft on the device it leaves each depth's long shots to that."""
+        if self.depth and self.depth_s and not self.tree_rows:
+            least = HOST_SHARE * float(self.profile[min(frontier[0].depth, DEEPEST - 1), 0])
+            for node in frontier:
+                node.tree.floor = max(self.row_floors[node.tree], least)
+        super().ask(drafter, frontier, price)
 
     def plans_ahead(self, sequences: int, price: float) -> bool:
         """Planning ahead hides the host's time, but does without the host's drafters, which need to know the root.

@@ -8,6 +8,7 @@ from draftwood.spec.runners.cuda_graph.graphs import Graphs
 from draftwood.spec.runners.cuda_graph.input_buffers import InputBuffers, Shape
 from draftwood.spec.runners.cuda_graph.selection import pick, place_roots
 from draftwood.spec.runners.cuda_graph.tree_builder import DeviceTreeBuilder
+from draftwood.spec.speculation.drafter import RECYCLED_TOKENS
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS
 from draftwood.verify_kernels.graph_kernels import Walked
 
@@ -33,7 +34,7 @@ class GraphedModel:
         self.graphs.run(self._forward, shape.batch_size, shape.rows, aux_layers)
 
     def accept(self, shape: Shape) -> None:
-        self.graphs.run(self._accept, shape.batch_size, shape.draws)
+        self.graphs.run(self._accept, shape.batch_size, shape.draws, shape.ranks)
 
     def follow(self, shape: Shape) -> None:
         self.graphs.run(self._follow, shape.batch_size, shape.rows)
@@ -43,9 +44,13 @@ class GraphedModel:
         for level in range(depth):
             self.graphs.run(self.tree_builder.deepen, batch_size, level)
 
-    def logits(self, draws: int) -> Tensor:
-        rows = self.inputs.device.draw_rows[:draws]
-        return self.model.lm_head(self.hidden.index_select(0, rows), self.lora_ids(rows))
+    def logits(self, draws: int, ranks: bool = False) -> Tensor:
+        on = self.inputs.device
+        rows = on.draw_rows[:draws]
+        logits = self.model.lm_head(self.hidden.index_select(0, rows), self.lora_ids(rows))
+        if ranks:
+            on.best_logprobs[:draws], on.best_tokens[:draws] = self.kernels.top_logprobs(logits, RECYCLED_TOKENS)
+        return logits
 
     def lora_ids(self, rows: Tensor | slice) -> Tensor | None:
         on = self.inputs.device
@@ -90,8 +95,8 @@ class GraphedModel:
         for layer, state in states.items():
             self.states[layer][:rows] = state
 
-    def _accept(self, batch_size: int, draws: int) -> None:
-        self._draw_and_keep(batch_size, self.logits(draws))
+    def _accept(self, batch_size: int, draws: int, ranks: bool) -> None:
+        self._draw_and_keep(batch_size, self.logits(draws, ranks))
 
     def _follow(self, batch_size: int, rows: int) -> None:
         assert self.tree_builder

@@ -20,6 +20,7 @@ from draftwood.spec.sampling.logits_processors import Path
 from draftwood.spec.sampling.sampler import Sampler
 from draftwood.spec.scheduling.scheduler import Chunk
 from draftwood.spec.scheduling.sequence import Sequence
+from draftwood.spec.speculation.drafter import RankedTree
 from draftwood.spec.speculation.tree import Node, Tree
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS
 
@@ -165,6 +166,17 @@ class InFlightStep:
             if output.finish:
                 return path[: at + 1]
         return path
+
+    def ranked_trees(self) -> list[RankedTree]:
+        fetched, ranked = self.fetched, []
+        for batch_index, tree in enumerate(self.proposed, len(self.chunks)):
+            if tree.recycles:
+                rows = self.rows(batch_index)
+                draws = slice(first := self.logits_index(rows.start), first + len(rows))
+                nodes = fetched.tokens[rows].tolist(), fetched.branches[rows].tolist()
+                best = fetched.best_tokens[draws].tolist(), fetched.best_logprobs[draws].tolist()
+                ranked.append(RankedTree(tree.sequence, tree.position, *nodes, *best))
+        return ranked
 
     def take(self, sequence: Sequence, row: int, child: Node | None, output: Output) -> None:
         """Give the sequence the token that was sampled at a row."""

@@ -16,20 +16,23 @@ from draftwood.spec.runners.cuda_graph.packed_buffer import PackedBuffer
 from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.spec.scheduling.scheduler import Chunk
 from draftwood.spec.scheduling.sequence import Sequence
+from draftwood.spec.speculation.drafter import RECYCLED_TOKENS
 from draftwood.spec.speculation.tree import Node, Tree
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch, upload
 from draftwood.verify_kernels.graph_kernels import HASH_FACTOR
 from draftwood.verify_kernels.interface import LogitsLayout, SamplingMetadata, encode_draws
 
 CALIBRATION_KNOTS = 25  # evenly spaced in the square root of a confidence
+RANKED_DRAWS = 128  # in a larger step nothing is recycled, since the host would take too long over it
 
 
 class Shape(NamedTuple):
-    """Buckets, each of them."""
+    """The sizes are buckets."""
 
     batch_size: int
     rows: int
     draws: int  # rows that need logits
+    ranks: bool = False  # whether the target's best tokens at those rows are wanted, for a drafter to recycle
 
 
 def child_hash(parent: int, token: int) -> int:
@@ -61,9 +64,11 @@ class InputBuffers(PackedBuffer):
             "deepest": sequence,  # the last position that a node may have
             **dict.fromkeys(("node_tokens", "node_hashes", "node_parents"), node),  # the host's guesses, root first
             "picked": node,  # where each row of a tree came from: below MAX_TREE_ROWS the host, or else the device
+            "best_tokens": (RANKED_DRAWS, RECYCLED_TOKENS),  # after each row that has logits
         }
         floats: dict[str, tuple[int, ...]] = {
             "node_path_probs": node,
+            "best_logprobs": (RANKED_DRAWS, RECYCLED_TOKENS),
             "row_cost": sequence,  # the path probability that pays for one more row's attention
             # The acceptance rate at each confidence, under the root and under other nodes.
             "calibration_table": (batch_size, 2, CALIBRATION_KNOTS),

@@ -11,6 +11,7 @@ from draftwood.spec.runners.cuda_graph.controller import FEEDBACK_SEQUENCES, Buc
 from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
 from draftwood.spec.runners.cuda_graph.graphs import Event
 from draftwood.spec.runners.cuda_graph.in_flight import Drafts, InFlightStep, Scores
+from draftwood.spec.runners.cuda_graph.input_buffers import RANKED_DRAWS
 from draftwood.spec.runners.cuda_graph.tree_builder import DeviceTreeBuilder
 from draftwood.spec.sampling.logits_processors import LogitsProcessor, LogitsProcessors, LogitsRows, process
 from draftwood.spec.scheduling.scheduler import Plan
@@ -70,6 +71,7 @@ class GraphRunner:
         draw_rows = [end - 1 for end, (sequence, count) in zip(ends, chunks, strict=True) if count == sequence.pending]
         draw_rows += range(prompt_rows, base_rows + budget)
         shape = self.inputs.shape(len(chunks) + len(trees), base_rows + budget, len(draw_rows))
+        shape = shape._replace(ranks=shape.draws <= RANKED_DRAWS and any(tree.recycles for tree in trees))
         self.inputs.fill(chunks, trees, draw_rows, shape)
         own, sequences = slice(len(chunks), len(chunks) + len(trees)), list(plan.decoding)
         host.budget[0], host.drafted_depth[own] = budget, depths
@@ -157,7 +159,7 @@ class GraphRunner:
 
     def accept_processed(self, step: InFlightStep, processors: list[LogitsProcessor], alternatives: list[int]) -> None:
         """The host queues this while the forward pass runs, so it needs no graph."""
-        logits = own = self.graphed.logits(step.shape.draws)
+        logits = own = self.graphed.logits(step.shape.draws, step.shape.ranks)
         if processors:
             rows = LogitsRows(step.samplers, self.inputs.logits_layout(len(own)), step.paths, step.failures)
             logits = process(processors, own, rows)
@@ -193,6 +195,8 @@ class GraphRunner:
                 guesses = {name: array[batch_index, : drafts.depth] for name, array in vars(drafts.guesses).items()}
                 found = controller.learn_from_device(tree, drawn, drafts.name, SimpleNamespace(**guesses))
             host_gains.append(max(len(drawn) - 1 - found, 0))
+        if step.shape.ranks:  # a step late, which loses little
+            self.drafter_set.recycle(step.ranked_trees())
         if host_gains and not step.ahead:
             controller.observe_host_gains(host_gains)
         if drafts:

@@ -22,7 +22,8 @@ def new_controller():
 
 
 def new_trees(count):
-    sequence = SimpleNamespace(tokens=[1] * 100, sampler=SimpleNamespace(metadata=SimpleNamespace(temperature=0)))
+    sampler = SimpleNamespace(metadata=SimpleNamespace(temperature=0))
+    sequence = SimpleNamespace(tokens=[1] * 100, sampler=sampler, lora_id=0)
     return [Tree(sequence, 64, 63) for _ in range(count)]
 
 

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 from itertools import count
 
 import pytest
@@ -15,7 +16,7 @@ from draftwood.spec.runners.cuda_graph.runner import GraphRunner
 from draftwood.spec.sampling.params import SamplingParams, ThinkingBudget
 from draftwood.spec.scheduling.request import Request
 from tests.drafters import RandomDrafter, RightDrafter, Scripted, WrongDrafter
-from tests.engines import answer, drive
+from tests.engines import answer, drive, make_engine
 
 PROMPT = [5, 80, 200, 5, 80, 9]
 
@@ -166,6 +167,24 @@ def test_a_prediction_is_counted_and_the_trace_shows_the_kept_path(padded, refer
     assert (output.tokens, output.sources) == (tokens, ["target", *["prediction"] * 7, "target"])
     assert output.predicted_tokens >= output.accepted_predictions == 7
     assert [node.token for node in output.tree if node.kept] == tokens[:-1]
+
+
+def test_a_drafter_is_given_the_targets_best_tokens_at_every_row(padded, reference):
+    class Recycler(RandomDrafter):
+        def expand(self, nodes):
+            nodes[0].tree.recycles = True
+            return super().expand(nodes)
+
+        def recycle(self, trees):
+            ranked.extend((*tree[1:4], tree.best_tokens, torch.tensor(tree.best_logits).softmax(1)) for tree in trees)
+
+    request, seen = Request(id="a", prompt=PROMPT, max_tokens=5), []
+    for make in (partial(make_engine, reference.config.model, backend="reference"), padded):
+        ranked = []
+        answer(make([Recycler(259)], tree_rows=3), request)
+        seen.append(ranked[0])
+    assert seen[0][:4] == seen[1][:4] and len(seen[0][1]) == 3
+    torch.testing.assert_close(seen[0][4], seen[1][4], atol=1e-3, rtol=0)
 
 
 def test_an_observer_added_later_may_keep_the_states_that_it_is_given(padded, reference, monkeypatch):
