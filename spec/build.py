@@ -138,8 +138,8 @@ def step_costs(config: EngineConfig, model: Model, max_len: int) -> StepCosts:
     One pass checks them. Noise only adds time, so if it is much quicker, they were taken on a busy machine.
     """
     shape, cache, work = model.architecture, DiskCache(), work_curve(model.architecture)
-    about = platform.node(), model.kernels.name, model.checkpoint.name, shape.layers, shape.weights_read(1), max_len
-    settings = config.quantize, config.dtype, config.kv_cache_dtype, config.tensor_parallel_size
+    about = platform.node(), model.kernels.name, model.checkpoint.name, shape.layers, shape.weights_read(1)
+    settings = config.quantize, config.dtype, config.kv_cache_dtype, config.tensor_parallel_size, config.max_model_len
     if saved := cache.read(name := entry_name("costs", ascii([about, settings]).encode())):
         curve, *key_prices = json.loads(saved)
         costs, start_s = StepCosts(dict(curve), *key_prices, work=work), time.perf_counter()
