@@ -1,7 +1,8 @@
 import shutil
 from pathlib import Path
 
-from tests.cluster.fleets import body, processes, stream_all
+from tests.adapters import adapt
+from tests.cluster.fleets import body, processes, stream, stream_all
 from tests.server.running import serve, wait_until
 
 
@@ -16,7 +17,11 @@ def test_a_reload_reaches_every_replica_and_says_which_failed(engine_flags, sing
     model, _, head, *flags = engine_flags
     weights = Path(shutil.copytree(head, tmp_path / "draft"), "head.safetensors")
     good, requests = weights.read_bytes(), [body(n, max_tokens=100) for n in range(4)]
-    with serve(model, "--draft", weights.parent, *flags, "--replicas", 2, "--log-level", "debug") as server:
+    adapt(model, tmp_path / "adapter")
+    flags += ["--replicas", 2, "--log-level", "debug", "--lora-modules", f"tuned={tmp_path / 'adapter'}"]
+    with serve(model, "--draft", weights.parent, *flags) as server:
+        tuned = stream(server, body(0) | {"model": "tuned"})
+        assert tuned != stream(server, body(0))
         weights.write_bytes(good[:100])
         status, reply = reload()
         assert (status, reply["error"]["code"]) == (409, "draft_not_replaced") and "head.safetensors" in str(reply)
@@ -42,4 +47,5 @@ def test_a_reload_reaches_every_replica_and_says_which_failed(engine_flags, sing
         statuses = []
         assert stream_all(server, requests, lambda: statuses.append(reload()[0])) == stream_all(single, requests)
         assert statuses == [200] and "reloaded" in server.http.get("/draft").json()["draft"]
+        assert stream_all(server, [body(0) | {"model": "tuned"}] * 4) == [tuned] * 4
         assert "DEBUG the engine's process" in server.log()
