@@ -12,6 +12,7 @@ from draftwood.server.batch.rows import Row
 from draftwood.server.protocol.base import Json
 from draftwood.spec.config import EngineConfig
 from draftwood.spec.utils import hub
+from draftwood.spec.utils.gguf_file import parts_of
 from draftwood.spec.utils.sources import base_of, is_adapter, model_source, tokenizer_source
 
 FORMAT_VERSION = 1
@@ -59,7 +60,10 @@ def source_digest(name: str) -> list[str]:
     path = hub.find(name, weights=False)
     if name in hub.commits:
         return [hub.commits[name], path.name]
-    files = sorted({file for pattern in MODEL_FILES + TOKENIZER_FILES for file in path.glob(pattern)})
+    if path.is_file():
+        files = [path.with_name(part) for part in parts_of(path.name) if path.with_name(part).exists()]
+    else:
+        files = sorted({file for pattern in MODEL_FILES + TOKENIZER_FILES for file in path.glob(pattern)})
     digests = []
     for file in files:
         with file.open("rb") as content:

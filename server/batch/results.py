@@ -36,8 +36,10 @@ class ResultFile:
         self.name, self._path = path, path.resolve()
         if path.exists() and not path.is_file():
             raise UserError(f"{path} is not a regular file, which a batch needs in order to carry on; {ADVICE}")
-        if source and path.exists() and os.path.samestat(path.stat(), os.fstat(source.fileno())):
-            raise UserError(f"{path} is the input file; {ADVICE}")
+        taken = {1: "standard output", 2: "the log"} | ({source.fileno(): "the input file"} if source else {})
+        for descriptor, use in taken.items():
+            if path.exists() and os.path.samestat(path.stat(), os.fstat(descriptor)):
+                raise UserError(f"{path} is {use}; {ADVICE}")
         self._created = not path.exists()
         with self._writing():
             self._file = self._locked(self._path)

@@ -6,6 +6,7 @@ import subprocess
 
 import httpx
 
+from tests.adapters import adapt
 from tests.server import scripted
 from tests.server.batch.samples import request
 from tests.server.running import DRAFTWOOD, ROOT, SMALL_ENGINE, serve, wait_until
@@ -37,9 +38,12 @@ def test_a_kill_and_an_engines_crash_lose_and_repeat_no_row(tmp_path):
 
 def test_each_answer_equals_the_servers(tiny_llama, tmp_path):
     options = [{"temperature": 0}, {"seed": 3, "n": 2, "logprobs": True}, {"seed": 1, "guided_regex": "[ab]{5}"}]
-    rows = [request(f"r{n}", max_tokens=12, **fields) for n, fields in enumerate([*options, {"top_k": -2}])]
-    with serve(tiny_llama, wait=False) as server:
-        subprocess.run([*DRAFTWOOD, *write(tmp_path / "in", rows), tiny_llama, *SMALL_ENGINE], check=True, cwd=ROOT)
+    options += [{"model": "tuned", "temperature": 0, "logprobs": True}, {"model": "absent"}, {"top_k": -2}]
+    rows = [request(f"r{n}", max_tokens=12, **fields) for n, fields in enumerate(options)]
+    adapt(tiny_llama, tmp_path / "adapter")
+    flags = [tiny_llama, *SMALL_ENGINE, "--enable-lora", "--lora-modules", f"tuned={tmp_path / 'adapter'}"]
+    with serve(*flags, wait=False) as server:
+        subprocess.run([*DRAFTWOOD, *write(tmp_path / "in", rows), *flags], check=True, cwd=ROOT)
         server.connect(server.wait_for_log(r"listening on (http://\S+)")[1])
         for row, line in zip(rows, (tmp_path / "out").read_text().splitlines(), strict=True):
             ours, theirs = json.loads(line)["response"], server.http.post(row["url"], json=row["body"])
