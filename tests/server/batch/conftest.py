@@ -101,7 +101,7 @@ def batch(tmp_path, capsys, monkeypatch, echo_processor):
         return batch.engine
 
     batch = Batch(tmp_path, capsys)
-    monkeypatch.setattr(run_batch, "head_start", lambda *_: nullcontext())
+    monkeypatch.setattr(run_batch, "head_start", lambda *_, **__: nullcontext())
     monkeypatch.setattr(serve, "choose_backend", backend)
     monkeypatch.setattr(serve, "pickled_tokenizer", lambda *_: pickle.dumps(echo_processor.tokenizer))
     monkeypatch.setattr("gc.freeze", lambda: None)
