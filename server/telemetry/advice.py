@@ -1,11 +1,12 @@
 """What would make this server quicker: a better draft, once traffic has shown the present one to be poor, or int8."""
 
+import json
 import logging
 import os
 import shlex
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,7 +42,8 @@ class Advisor(NamedTuple):
 
 def remedies(engine: EngineConfig, capture: Path | None, has_replicas: bool) -> dict[str, Advice]:
     """For each `ModelInfo.remedy`. The commands hold no flag of the front end's, so no key reaches a log or a page."""
-    engine = replace(engine, **{name: anywhere(getattr(engine, name)) for name in ("model", "draft", "base_model")})
+    names = "model", "draft", "base_model", "tokenizer"
+    engine = replace(engine, **{name: anywhere(getattr(engine, name)) for name in names})
     # `distill` has no flag for another base, and a head that is made for the base serves its adapters too.
     distill = ["draftwood", "distill", engine.base_model or model_source(engine), "--out", out := new_folder("draft")]
     traffic = str(capture.expanduser().absolute()) if capture else new_folder("traffic")
@@ -70,8 +72,12 @@ def remedies(engine: EngineConfig, capture: Path | None, has_replicas: bool) -> 
 def serve_command(engine: EngineConfig) -> list[str]:
     words = ["draftwood", "serve", engine.model]
     for field in fields(engine):
-        if field.name != "model" and (value := getattr(engine, field.name)) != field.default:
-            words += [f"--{field.name.replace('_', '-')}", *([] if value is True else [str(value)])]
+        flag, value = f"--{field.name.replace('_', '-')}", getattr(engine, field.name)
+        if field.name == "lora_modules":
+            for module in value:
+                words += [flag, json.dumps(asdict(module) | {"path": anywhere(module.path)}, ensure_ascii=False)]
+        elif field.name != "model" and value and value != field.default:
+            words += [flag] if value is True else [flag, str(value)]
     return words
 
 

@@ -11,7 +11,7 @@ from draftwood.commands.engine_flags import engine_settings
 from draftwood.server.engine_client.worker import load_engine
 from draftwood.server.telemetry.advice import Advice, Advisor, remedies
 from draftwood.server.telemetry.dashboard.monitor import Monitor
-from draftwood.spec.config import EngineConfig
+from draftwood.spec.config import EngineConfig, LoraModule
 from draftwood.spec.outputs import StepStats
 from draftwood.spec.sampling.params import SamplingParams
 from draftwood.spec.scheduling.costs import StepCosts
@@ -107,6 +107,7 @@ def test_the_commands_parse_and_keep_the_engines_settings(tmp_path, monkeypatch)
     for folder in ("it's my $model", "my-draft"):
         Path(folder).mkdir()
     engine = EngineConfig(model="it's my $model", draft="my-draft", quantize="int8", eager=True, kv_cache_gb=0.5)
+    engine = replace(engine, lora_modules=[LoraModule("a=b", "org/a"), LoraModule("c", "org/c", "base")], max_loras=1)
     whole = replace(engine, model=str(tmp_path / engine.model), draft=str(tmp_path / "my-draft"))
     found = {name: list(map(parsed, advice.commands)) for name, advice in remedies(engine, None, False).items()}
     served = {name: EngineConfig(**engine_settings(commands[-1])) for name, commands in found.items()}
