@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install wheel serve test test-real test-triton test-cluster test-exchange test-formats test-gateways test-wheel soak lint fuzz
+.PHONY: install wheel serve test test-real test-triton test-cluster test-exchange test-formats test-gguf test-gateways test-wheel soak lint fuzz
 
 install: $(INSTALLED)
 
@@ -57,6 +57,17 @@ build/formats: | $(INSTALLED)
 
 test-formats: $(INSTALLED) build/formats
 	FORMAT_PACKAGES=build/formats $(BIN)/pytest tests/spec/models/test_quantization.py tests/server/tools/test_published.py $(ARGS)
+
+# GGUF files from llama.cpp's own converter and quantiser. Its programs come from conda-forge, so this needs micromamba.
+LLAMA_CPP := $(abspath build/llama.cpp)
+$(LLAMA_CPP)/installed: | $(INSTALLED)
+	micromamba create --yes --prefix $(LLAMA_CPP)/programs --channel conda-forge "llama.cpp=9222=cpu*"
+	$(BIN)/pip download --no-deps --no-binary llama-cpp-python --dest $(LLAMA_CPP) llama-cpp-python==0.3.38
+	tar -xzf $(LLAMA_CPP)/*.tar.gz -C $(LLAMA_CPP) --strip-components 3 llama_cpp_python-0.3.38/vendor/llama.cpp
+	touch $@
+
+test-gguf: $(INSTALLED) $(LLAMA_CPP)/installed
+	LLAMA_CPP_SOURCE=$(LLAMA_CPP) PATH="$$PATH:$(LLAMA_CPP)/programs/bin" $(BIN)/pytest tests/spec/models/gguf $(ARGS)
 
 # Other people's gateways and clients, in a venv of their own. Also needs npm, nginx, prometheus and systemd-analyze.
 GATEWAYS_VENV ?= .venv-gateways

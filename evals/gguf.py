@@ -33,7 +33,7 @@ def llama_cpp_logits(file: str | Path, text: str, *flags: str) -> tuple[list[int
     with tempfile.TemporaryDirectory() as folder:
         context = str(len(text.encode()) + 8)
         command = ["llama-results", "-m", str(file), "-p", text, "-o", f"{folder}/out", "-c", context, "-b", context]
-        done = subprocess.run([*command, "--no-escape", "--no-warmup", "-fit", "off", *flags], capture_output=True)
+        done = subprocess.run([*command, "--no-escape", *flags], capture_output=True)
         if done.returncode:
             raise RuntimeError(done.stderr.decode(errors="replace")[-2000:])
         tokens, logits = (torch.tensor(tensor.data) for tensor in GGUFReader(f"{folder}/out").tensors)

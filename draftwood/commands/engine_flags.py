@@ -20,7 +20,7 @@ DTYPE_ALIASES = {"half": "float16", "float": "float32", "fp8_e4m3": "fp8"}
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     """A flag that is not given stays None, so that a config file or `EngineConfig` can fill it."""
-    text = f"a hub name or a folder (default: {DEFAULT_MODEL})"
+    text = f"a hub name, a folder, a GGUF file or org/name:Q4_K_M (default: {DEFAULT_MODEL})"
     parser.add_argument("model", nargs="?", default=argparse.SUPPRESS, metavar="MODEL", help=text)
     add = parser.add_argument_group("engine").add_argument
     add("--model", help="the same as MODEL")

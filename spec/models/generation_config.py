@@ -14,13 +14,13 @@ log = logging.getLogger(__name__)
 PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", *PENALTIES)
 HONOURED = (*SAMPLING_FIELDS, "bad_words_ids", "do_sample", "max_new_tokens", "suppress_tokens")
-# These change transformers' output unless they have the value given here.
+# These change transformers' output, or llama.cpp's, unless they have the value given here.
 UNSUPPORTED = {
     key: neutral
     for neutral, keys in {
         1: "encoder_repetition_penalty guidance_scale num_beams typical_p",
         0: "encoder_no_repeat_ngram_size epsilon_cutoff eta_cutoff min_length min_new_tokens no_repeat_ngram_size "
-        "penalty_alpha token_healing",
+        "mirostat penalty_alpha token_healing xtc_probability",
         None: "begin_suppress_tokens constraints dola_layers exponential_decay_length_penalty force_words_ids "
         "forced_bos_token_id forced_eos_token_id max_time sequence_bias stop_strings top_h watermarking_config",
     }.items()

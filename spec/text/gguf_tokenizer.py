@@ -20,7 +20,7 @@ QWEN35 = ENDINGS + "|" + BEFORE_WORD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{
 TEKKEN = CASED_WORD + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + BLANKS
 O200K = CASED_WORD + ENDINGS + r"?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + BLANKS
 # A file only names its pre-tokenizer. Each cuts text with these patterns in turn, and has these habits: `bos` opens a
-# text with BOS unless the file says, `whole` takes a word that is a token without merging, and `nfc` composes accents.
+# text with BOS unless the file says, and `whole` takes a word that is a token without merging.
 PRE_TOKENIZERS = {
     name: (patterns, habits.split())
     for names, patterns, habits in [
@@ -28,9 +28,8 @@ PRE_TOKENIZERS = {
         ("dbrx smaug-bpe", [LLAMA3], "whole"),  # Phi-4 and SmolLM3
         ("tekken pixtral", [TEKKEN], "bos whole"),
         ("gpt-4o llama4 kanana2", [O200K], "whole"),
-        ("qwen2 deepseek-r1-qwen", [QWEN2], "nfc"),
-        ("kormo megrez", [QWEN2], ""),
-        ("qwen35", [QWEN35], "nfc"),
+        ("qwen2 deepseek-r1-qwen kormo megrez", [QWEN2], ""),
+        ("qwen35", [QWEN35], ""),
         ("smollm starcoder refact minerva-7b", [r"\p{N}", GPT2], ""),
         ("gpt-2 phi-2 mellum trillion granite-docling", [GPT2], ""),
         ("deepseek-coder", [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"], ""),
@@ -98,7 +97,7 @@ class GgufVocabulary:
             raise ValueError(f"{fault}; name the original model as --tokenizer")
         patterns, habits = PRE_TOKENIZERS[name]
         core = Tokenizer(models.BPE(vocab, self.merges(vocab), ignore_merges="whole" in habits))
-        if self.keys.get("normalizer.nfc", "nfc" in habits):
+        if self.keys.get("normalizer.nfc"):
             core.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

@@ -20,6 +20,7 @@ ASSUMED = {
     **dict.fromkeys(("embedding_scale", "logit_scale", "residual_scale", "rope.scaling.yarn_ext_factor"), 1),
 }
 SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+NEVER = 1e20  # Gemma 4 divides by more than this the frequencies that it does not rotate
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
 
@@ -123,7 +124,7 @@ class SettingsReader:
         }
 
     def rope(self) -> dict[str, Any]:
-        """Llama 3, Phi-3 and Gemma 4 store what each frequency is divided by, which is how LongRoPE is set."""
+        """Llama 3 and Phi-3 store what each frequency is divided by, which is how LongRoPE is set."""
         positions, kind = self.get("context_length"), self.get("rope.scaling.type", "linear")
         original = self.get("rope.scaling.original_context_length", positions)
         factor = self.get("rope.scaling.factor", 0) or self.get("rope.scale_linear", 0) or 1
@@ -145,6 +146,11 @@ class SettingsReader:
         if not stored and amplitude == 1:
             return rope if factor == 1 else rope | {"rope_type": "linear", "factor": float(factor)}
         divisors = (stored.data().view("float32") * factor).tolist() if stored else [factor] * (rotated // 2)
+        if amplitude == 1 and max(divisors) > NEVER and all(own > NEVER for own in divisors[divisors.count(1) :]):
+            return rope | {
+                "rope_type": "proportional",
+                "partial_rotary_factor": (divisors.count(1) + 0.25) / len(divisors),
+            }
         rope |= {"rope_type": "longrope", "short_factor": divisors, "long_factor": divisors, "factor": 1.0}
         end = original if ROPE_TENSORS[2] in self.tensors else positions
         return rope | {"attention_factor": amplitude, "original_max_position_embeddings": end}

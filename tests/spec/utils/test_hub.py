@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from draftwood.spec.errors import UserError
+from draftwood.spec.utils.hub import find
 from tests.hub import Hub
 
 IMPORT = "from draftwood.spec.utils.hub import commits, find\n"
@@ -60,3 +62,47 @@ def test_a_mirror_whose_api_names_a_commit_that_it_lacks_still_serves(hub, tmp_p
     push(hub, tmp_path, ["config.json", "model.safetensors"])
     hub.listed = "f" * 40
     assert set(fetched(hub, "find('a/model')")) == {"config.json", "model.safetensors"}
+
+
+FILES = [
+    "m-BF16.gguf",
+    "m-F16.gguf",
+    "m-Q4_K_M.gguf",
+    "m-Q4_K.gguf",
+    "m-UD-Q4_K.gguf",
+    "mmproj-F16.gguf",
+    "n.q8_0.gguf",
+]
+PARTS = ["Q6_K/m-Q6_K-00001-of-00002.gguf", "Q6_K/m-Q6_K-00002-of-00002.gguf"]
+
+
+def test_only_the_gguf_files_of_the_tag_are_fetched_and_they_load_offline(hub, tmp_path):
+    push(hub, tmp_path, [*FILES, *PARTS])
+    code = f"{IMPORT}print(find('a/model:q6_k@main').name, find('a/model').name)"
+    assert hub.run(code) == hub.run(code, HF_HUB_OFFLINE="1") == "m-Q6_K-00001-of-00002.gguf m-Q4_K_M.gguf"
+    assert len(list(hub.home.glob("**/snapshots/**/*.gguf"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("tag", "found"),
+    [
+        (":F16", "m-F16.gguf"),
+        (":Q4_K", "m-Q4_K.gguf"),
+        (":UD-Q4_K", "m-UD-Q4_K.gguf"),
+        (":Q8_0", "n.q8_0.gguf"),
+        (":m-BF16.gguf", "m-BF16.gguf"),
+        (":Q6_K", PARTS[0]),
+        ("/Q6_K", PARTS[0]),
+        (":Q9", "no GGUF file for Q9; name one of these.*m-F16.gguf"),
+        ("", "several GGUF files"),
+    ],
+)
+def test_a_tag_chooses_among_a_folders_gguf_files(tmp_path, tag, found):
+    (tmp_path / "Q6_K").mkdir()
+    for name in (*FILES, *PARTS):
+        (tmp_path / name).touch()
+    if found in (*FILES, *PARTS):
+        assert find(f"{tmp_path}{tag}") == tmp_path / found
+    else:
+        with pytest.raises(UserError, match=found):
+            find(f"{tmp_path}{tag}")
