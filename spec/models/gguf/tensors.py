@@ -191,7 +191,8 @@ class Layout:
         config = self.config
         if module in ("attn_q", "attn_k") and self.architecture in PERMUTED:
             heads = config.num_attention_heads if module == "attn_q" else config.num_key_value_heads
-            return replace(place, rows=torch.arange(heads * config.head_dim).view(heads, -1, 2).mT.flatten())
+            rows = range(place.tensor.shape[0])[place.span or slice(None)]
+            return replace(place, rows=torch.arange(len(rows)).view(heads, -1, 2).mT.flatten())
         if module.endswith("norm") and module != "ssm_norm" and self.architecture in ZERO_CENTRED:
             return replace(place, restore=less_one)
         if module == "ffn_gate_inp_shexp":

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
+import tokenizers
 
 from draftwood.spec.text.gguf_tokenizer import GgufVocabulary
 from draftwood.spec.text.tokenizer import Tokenizer
 from draftwood.spec.utils.gguf_file import read_gguf
+from draftwood.spec.utils.hub import find
 from tests.gguf_files import VOCABULARY, write_gguf
 from tests.models import SMALL
 
@@ -24,15 +26,16 @@ def vocabulary(path, architecture="llama", **keys):
 
 
 def test_byte_level_ids_are_the_originals(tmp_path):
-    original = Tokenizer.load(SMALL)
-    tokens = original.hf.convert_ids_to_tokens(range(len(original.hf)))
-    merges = json.loads(original.hf.backend_tokenizer.to_str())["model"]["merges"]
-    types = [3 if token in original.special_tokens else 1 for token in range(len(tokens))]
-    keys = {"tokens": [*tokens, "[PAD]"], "token_type": [*types, 5], "merges": list(map(" ".join, merges))}
+    original = tokenizers.Tokenizer.from_file(str(path := find(SMALL, weights=False) / "tokenizer.json"))
+    model = json.loads(path.read_bytes())["model"]
+    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    types = [3] * len(original.get_added_tokens_decoder())
+    types += [1] * (len(tokens) - len(types))
+    keys = {"tokens": [*tokens, "[PAD]"], "token_type": [*types, 5], "merges": model["merges"]}
     ours = Tokenizer.load(vocabulary(tmp_path, model="gpt2", pre="smollm", **keys))
-    assert ours.hf.get_vocab() == original.hf.get_vocab()
+    assert ours.hf.get_vocab() == model["vocab"]
     for text in (*TEXTS, "a<|im_end|> b"):
-        assert ours.encode(text) == original.encode(text)
+        assert ours.encode(text) == original.encode(text).ids
 
 
 @pytest.mark.parametrize("prefix", [True, False])

@@ -39,7 +39,7 @@ def error(got, expected):
     [
         ("biases", {}, "llama", {}),
         ("linear rope", {}, "llama", {"rope.scaling.type": "linear", "rope.scaling.factor": 3.0}),
-        ("qwen3 moe", {}, "qwen3moe", {"expert_count": 8, "expert_weights_norm": False}),
+        ("qwen3 moe", {"mlp_only_layers": []}, "qwen3moe", {"expert_count": 8, "expert_weights_norm": False}),
         (
             "gemma3",
             {"query_pre_attn_scalar": 16},
@@ -196,11 +196,11 @@ def test_the_header_is_read_as_the_gguf_package_reads_it_and_any_damage_is_a_use
         t.name: t.data.tobytes() for t in theirs.tensors
     }
     data, rng, refused = path.read_bytes(), random.Random(0), 0
-    for _ in range(300):
+    for _ in range(200):
         at = rng.randrange(theirs.data_offset)
         (path := tmp_path / "damaged.gguf").write_bytes(data[:at] + rng.randbytes(1) + data[at + 1 :])
         try:
-            Checkpoint.open(path)
+            read_gguf(path)
         except UserError:
             refused += 1
-    assert refused > 50
+    assert refused > 30

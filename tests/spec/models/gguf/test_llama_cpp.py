@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
+import tokenizers
 import torch
 from transformers import AutoTokenizer
 
@@ -268,6 +269,8 @@ def test_a_converted_tokenizer_makes_the_prompts_of_its_original(tmp_path, name)
     file = tmp_path / "vocabulary.gguf"
     run(sys.executable, SOURCE / "convert_hf_to_gguf.py", find(name, weights=False), "--vocab-only", "--outfile", file)
     ours, original = Tokenizer.load(file), Tokenizer.load(name)
-    messages = [{"role": "user", "content": (text := awkward_text(1)) + "<|im_end|>"}]
-    assert ours.encode(text) == original.encode(text) == llama_cpp_tokens(file, text)
+    # transformers' class for SmolLM2 leaves out the step of its tokenizer.json that cuts off digits.
+    saved, text = tokenizers.Tokenizer.from_file(str(find(name, weights=False) / "tokenizer.json")), awkward_text(1)
+    assert ours.encode(text) == saved.encode(text).ids == llama_cpp_tokens(file, text)
+    messages = [{"role": "user", "content": TEXT + "<|im_end|>"}]
     assert ours.encode_chat(messages) == original.encode_chat(messages)
