@@ -182,9 +182,9 @@ class Gemma4Model(Model):
         super().__init__(checkpoint, kernels, max_len, quantize)
 
     def load(self, loader: WeightLoader) -> None:
-        super().load(loader)
         has_own = getattr(self.config, "hidden_size_per_layer_input", 0)
-        self.per_layer = PerLayerEmbedding(self.config, loader) if has_own else None
+        self.per_layer = PerLayerEmbedding(self.config, loader) if has_own else None  # first, as the largest tensor
+        super().load(loader)
         self.scales = [loader.floats(f"model.layers.{layer}.layer_scalar", 1) for layer in range(len(self.layers))]
 
     def block(self, index: int) -> Block:
