@@ -7,7 +7,7 @@ from draftwood.spec.models.architecture import Architecture
 from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.spec.speculation.draft_model import DraftVocabulary
 from draftwood.verify_kernels.batch import upload
-from draftwood.verify_kernels.codes import Table
+from draftwood.verify_kernels.codes import Table, widened
 from draftwood.verify_kernels.interface import Kernels, Linear, Norm
 
 LEAST_FREQUENT, MOST_FREQUENT = 4096, 32768
@@ -56,7 +56,7 @@ class Vocabulary(DraftVocabulary):
                 row = self.recent[token] = self.recent.popitem(last=False)[1]
                 self.tokens[row] = replaced[row] = token
         for weight, linear in self.tables if replaced else ():  # indexing a device's tensor by a list would wait for it
-            linear.replace_rows(list(replaced), weight[upload(list(replaced.values()), weight.device)])
+            linear.replace_rows(list(replaced), widened(weight[upload(list(replaced.values()), weight.device)]))
         return replaced
 
 

@@ -157,7 +157,7 @@ def quantized(file, kind, *flags):
         "--allow-requantize",
         *flags,
         file,
-        out := file.with_name(f"{file.stem[:3]}-{kind}.gguf"),
+        out := file.with_name(f"as-{kind}.gguf"),
         kind,
         1,
     )
