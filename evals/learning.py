@@ -1,14 +1,16 @@
 """What `serve --learn` gains, and what it costs, on servers that this starts on loopback.
 
-python -m draftwood.evals.learning gain PROMPTS --general CHAT_PROMPTS
+python -m draftwood.evals.learning gain PROMPTS --general CHAT_PROMPTS --distill-epochs 100
 python -m draftwood.evals.learning cost PROMPTS
 """
 
 import argparse
+import os
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -16,8 +18,11 @@ from draftwood.evals.bootstrap import interval, paired_gain
 from draftwood.evals.load.client import Job
 from draftwood.evals.load.workload import real_jobs
 from draftwood.evals.local_server import LocalServer, local_server
+from draftwood.spec.config import EngineConfig
 from draftwood.spec.datasets.prompts import read_conversations
 from draftwood.spec.errors import UserError
+from draftwood.training.learning.folder import LearnFolder
+from draftwood.training.learning.settings import LearnConfig, round_is_due
 
 CLIENTS = 8
 LOOK_S = 0.5
@@ -41,8 +46,8 @@ def tokens_per_step(server: LocalServer, jobs: Sequence[Job]) -> float:
     return (tokens - tokens_before) / (steps - steps_before)
 
 
-def wait_for_rounds(server: LocalServer, rounds: int, *watched: LocalServer) -> None:
-    while server.metric("draftwood:learning_rounds_total") < rounds:
+def wait_for(server: LocalServer, condition: Callable[[], object], *watched: LocalServer) -> None:
+    while not condition():
         if server.metric("draftwood:learning_problems_total"):
             raise UserError(f"learning failed: {server.learning_log()[-1]}")
         for each in watched:
@@ -50,22 +55,52 @@ def wait_for_rounds(server: LocalServer, rounds: int, *watched: LocalServer) -> 
         time.sleep(LOOK_S)
 
 
+def wait_until_learned(server: LocalServer, folder: Path) -> None:
+    """Until no round runs or is due, and the newest version serves."""
+    config, learned = LearnConfig(folder=folder, engine=EngineConfig()), LearnFolder(folder)
+    wait_for(server, lambda: server.metric("draftwood:learning_rounds_total"))
+    wait_for(server, lambda: not round_is_due(config) and server.metric("draftwood:learning_state", state="collecting"))
+    if version := learned.current(print):
+        wait_for(server, lambda: server.metric("draftwood:learning_version") == version.number)
+
+
+def distill(args: argparse.Namespace, recordings: Path, out: Path, wall_s: float) -> float:
+    """Fit an adapter to the recorded requests, with the same threads as the learner. Returns its processor time."""
+    command = [sys.executable, "-m", "draftwood", "distill", args.model, "--lora", "--prompts", str(recordings)]
+    command += ["--out", str(out), "--minutes", str(wall_s / 60), "--set", f"epochs={args.distill_epochs}"]
+    command += [f"--threads={args.threads}"] if args.threads else []
+    command += [f"--init={args.draft}"] if args.draft else []
+    start_s = sum(os.times()[2:4])
+    if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
+        raise UserError(f"distill failed: {result.stderr.strip().splitlines()[-1]}")
+    return sum(os.times()[2:4]) - start_s
+
+
 def gain(args: argparse.Namespace, flags: list[str], folder: Path, traffic: list[Job], new: list[Job]) -> None:
-    measured = {"new requests of that kind": new}
+    measured, flags = {"new requests of that kind": new}, [*flags, "--tree-rows", str(args.rows)]
     if args.general:
         measured["general chat"] = read_jobs(args.general, args.general_category, len(new), args.max_tokens)
-    with local_server([*flags, "--learn", str(folder), "--tree-rows", str(args.rows)]) as server:
+    with local_server([*flags, "--learn", str(recordings := folder / "learned")]) as server:
         before = {name: tokens_per_step(server, jobs) for name, jobs in measured.items()}
-        server.send(traffic, CLIENTS)
-        start_s = time.monotonic()
-        if args.idle_s is None:
-            wait_for_rounds(server, 1)
-        time.sleep(args.idle_s or PAUSE_S)  # also for the swap
-        print(f"after {len(traffic)} requests and {time.monotonic() - start_s:.0f} idle seconds:")
+        cpu_s = wall_s = 0.0
+        for start in range(0, len(traffic), wave := args.wave or len(traffic)):
+            server.send(traffic[start : start + wave], CLIENTS)
+            start_cpu_s, start_s = server.cpu_s(), time.monotonic()
+            time.sleep(args.idle_s or PAUSE_S)  # at least for the last recordings
+            if not args.idle_s:
+                wait_until_learned(server, recordings)
+            cpu_s, wall_s = cpu_s + server.cpu_s() - start_cpu_s, wall_s + time.monotonic() - start_s
+        print(f"after {len(traffic)} requests, {wall_s:.0f} idle seconds and {cpu_s:.0f} s of processor time:")
         print(*server.learning_log(), sep="\n")
-        for name, jobs in measured.items():
-            after = tokens_per_step(server, jobs)
-            print(f"{name}: {before[name]:.2f} to {after:.2f} tokens a step, {after / before[name]:.2f} times")
+        after = {name: tokens_per_step(server, jobs) for name, jobs in measured.items()}
+    for name, ours in after.items():
+        print(f"{name}: {before[name]:.2f} to {ours:.2f} tokens a step, {ours / before[name]:.2f} times", flush=True)
+    if args.distill_epochs:
+        print(f"`distill --lora` took {distill(args, recordings, folder / 'adapter', wall_s):.0f} s of processor time:")
+        with local_server([*flags, "--draft", str(folder / "adapter")]) as server:
+            for name, jobs in measured.items():
+                theirs = tokens_per_step(server, jobs)
+                print(f"{name}: {theirs:.2f} tokens a step, and --learn has {after[name] / theirs:.2f} times that")
 
 
 def cost(args: argparse.Namespace, flags: list[str], folder: Path, traffic: list[Job], new: list[Job]) -> None:
@@ -74,10 +109,7 @@ def cost(args: argparse.Namespace, flags: list[str], folder: Path, traffic: list
         for server in (plain, learning):
             server.send(traffic, CLIENTS)
             server.note_memory()
-        while not learning.metric("draftwood:learning_state", state="training"):
-            if learning.metric("draftwood:learning_problems_total"):
-                raise UserError(f"learning failed: {learning.learning_log()[-1]}")
-            time.sleep(LOOK_S)
+        wait_for(learning, lambda: learning.metric("draftwood:learning_state", state="training"))
         rows: dict[LocalServer, list[tuple[float, float]]] = {plain: [], learning: []}
         for number, job in enumerate(new):
             if learning.metric("draftwood:learning_rounds_total"):
@@ -88,7 +120,7 @@ def cost(args: argparse.Namespace, flags: list[str], folder: Path, traffic: list
                     [sample] = server.send([job], 1)
                 rows[server].append((sample.output_tokens, sample.end_s - sample.sent_s))
                 server.note_memory()
-        wait_for_rounds(learning, 1, plain, learning)
+        wait_for(learning, lambda: learning.metric("draftwood:learning_rounds_total"), plain, learning)
         change = interval(paired_gain(rows[learning], rows[plain]), "+.1%")
         print(f"tokens a second of one client, over {len(rows[plain])} requests during a round: {change}")
         with_gb, without_gb = learning.peak_bytes / 1e9, plain.peak_bytes / 1e9
@@ -108,13 +140,20 @@ def main() -> None:
     add("--new-requests", type=int, default=40, help="to measure")
     add("--max-tokens", type=int, default=200)
     add("--rows", type=int, default=16, help="of each tree, for `gain`")
-    add("--idle-s", type=float, help="for `gain`, how long the learner gets (default: until its first round ends)")
+    add("--idle-s", type=float, help="for `gain`, how long the learner gets (default: until no round is due)")
+    add("--wave", type=int, help="for `gain`, let the server learn after each that many requests; at least 48")
+    add(
+        "--distill-epochs", type=float, help="for `gain`, compare with `distill --lora`, given as long and those passes"
+    )
+    add("--draft", help="to start from (default: the shipped one)")
+    add("--threads", type=int, help="of the server, its learner and `distill`")
     args, serve_flags = parser.parse_known_args()
-    if args.requests < 48 or args.new_requests < 2:
-        parser.error("--requests must be at least 48, and --new-requests at least 2")
+    if min(args.requests, args.wave or 48) < 48 or args.new_requests < 2:
+        parser.error("--requests and --wave must be at least 48, and --new-requests at least 2")
     try:
         jobs = read_jobs(args.prompts, args.category, args.requests + args.new_requests, args.max_tokens)
         flags = [args.model, "--quantize", "int8", "--kv-cache-gb", "0.25", *serve_flags]
+        flags += [f"--{name}={value}" for name in ("draft", "threads") if (value := getattr(args, name))]
         with tempfile.TemporaryDirectory() as folder:
             measure = gain if args.measure == "gain" else cost
             measure(args, flags, Path(folder), jobs[: args.requests], jobs[args.requests :])

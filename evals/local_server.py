@@ -75,6 +75,10 @@ class LocalServer:
         with suppress(psutil.NoSuchProcess):
             self.peak_bytes = max(self.peak_bytes, sum(each.memory_full_info().pss for each in family(self._process)))
 
+    def cpu_s(self) -> float:
+        """The processor time of all its processes, those that have ended included."""
+        return sum(sum(each.cpu_times()[:4]) for each in family(self._process))
+
     def stopped(self) -> AbstractContextManager[None]:
         return stopped(self._process)
 

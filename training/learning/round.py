@@ -1,10 +1,11 @@
-"""One round: distill the recorded traffic into the serving draft, and publish the result if it wins."""
+"""One round: distill the recorded traffic into a draft, and publish the result if it wins."""
 
 import random
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -15,7 +16,7 @@ from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.training.data.batches import grouped, shuffled_forever
 from draftwood.training.data.shards import Entry, answer_tokens
 from draftwood.training.fitting.judge import Guesser, Score, judge
-from draftwood.training.fitting.trainer import DivergedError, start_accelerator
+from draftwood.training.fitting.trainer import DivergedError, Trainer, start_accelerator
 from draftwood.training.learning.buffer import read_recordings
 from draftwood.training.learning.folder import Gain, LearnFolder
 from draftwood.training.learning.settings import LearnConfig
@@ -26,12 +27,27 @@ from draftwood.training.start.student import Statistics, Student
 from draftwood.verify_kernels.cpu.machine import usable_cores
 
 RECIPE = Recipe(batch_tokens=512, batch_rows=3072)  # small steps bound the memory that the learner takes
+# What a draft gains from little traffic grows with the number of steps, so it gets more passes and smaller steps.
+SMALL_ROUND_TOKENS, SMALL_ROUND_EPOCHS = 32_000, 2  # up to that many times the recipe's passes
+WANTED_STEPS, LEAST_BATCH_TOKENS = 64, 128  # twice the steps gain little, and double the loss on general chat
 NEW_DRAFT_EPOCHS = 3  # times as many, for a draft that starts from nothing
 MOST_TOKENS = 200_000  # of traffic in one round, so that a kill loses little
 MOST_HELD_OUT = 48  # the newest
 GENERAL_SHARE = 0.25  # tokens of general chat for each of traffic
-LEAST_GENERAL = 0.97  # of the first draft's tokens per step on general chat
-ATTEMPTS, STEP_BACK = 3, 0.3  # a draft that does not win is judged again, that much nearer to the serving one
+LEAST_PROGRESS = 1.01  # over the serving version. Asking more would refuse the small gains that add up over rounds
+ATTEMPTS, STEP_BACK = 3, 0.3  # a draft may have overfitted, so it is judged again that much nearer to its start
+
+
+class Candidate(NamedTuple):
+    score: Score
+    figures: str
+    weights: list[torch.Tensor]
+
+
+def wins(new: Score, serving: Score, first: Score, general_kept: float) -> bool:
+    """It must gain more than it loses on general chat, where it has `general_kept` of the first draft's rate."""
+    gain, progress = (new.tokens_per_step / other.tokens_per_step for other in (first, serving))
+    return new.beats(first) and progress >= LEAST_PROGRESS and gain * general_kept >= 1
 
 
 def run_round(config: LearnConfig, report: Callable[[str], None]) -> str:
@@ -68,28 +84,53 @@ class Round:
 
     def run(self) -> str:
         before = self._score(self.serving, self.held_out)
-        general_before = self._score(self.first, self.general_held_out).tokens_per_step
-        base = self.serving or self._graft()
-        tokens = min(RECIPE.epochs * (1 if base else NEW_DRAFT_EPOCHS) * answer_tokens(self.train), MOST_TOKENS)
+        first = self._score(self.first, self.held_out) if self.parent else before
+        first_general = self._score(self.first, self.general_held_out).tokens_per_step
+        student, trainer = self._train(base := self._base())
+        figures, best = [], None
+        for _ in range(ATTEMPTS if self.serving else 1):
+            after = judge(self.held_out, student.guesser)
+            if best and after.tokens_per_step <= best.score.tokens_per_step:
+                break
+            general = judge(self.general_held_out, student.guesser).tokens_per_step
+            figures.append(
+                f"{before.tokens_per_step:.2f} to {after.tokens_per_step:.2f} tokens a step on "
+                f"{len(self.held_out)} held-out requests, {first_general:.2f} to {general:.2f} on general chat"
+            )
+            if wins(after, before, first, general / first_general):
+                best = Candidate(after, figures[-1], [weight.detach().clone() for weight in trainer.trained.values()])
+            trainer.move_back(STEP_BACK)
+        if not best:
+            return f"the draft stays, since a new one would go from {figures[0]}"
+        for weight, kept in zip(trainer.trained.values(), best.weights, strict=True):
+            weight.data.copy_(kept)
+        return f"version {self._publish(student, base, before, best.score)} went from {best.figures}"
+
+    def _base(self) -> TrainableDraft | None:
+        """A round starts again from the first draft while it can go over all that the versions have learned from.
+
+        Then the result does not depend on how the requests arrived, and the earliest are not trained on over and over.
+        """
+        if self.first and self.parent:
+            has_all = self.train[0].job / 1e6 < self.parent.history[0].made_at
+            if has_all and RECIPE.epochs * answer_tokens(self.train) <= MOST_TOKENS:
+                return self.first
+        return self.serving or self._graft()
+
+    def _train(self, base: TrainableDraft | None) -> tuple[Student, Trainer]:
+        usual = RECIPE.epochs * answer_tokens(self.train)
+        tokens = max(usual, min(SMALL_ROUND_EPOCHS * usual, SMALL_ROUND_TOKENS)) if base else NEW_DRAFT_EPOCHS * usual
+        tokens = min(tokens, MOST_TOKENS)
         entries = self._draw(self.train, tokens) + self._draw(self.general, GENERAL_SHARE * tokens)
-        recipe, distinct = replace(RECIPE, epochs=1), [*self.train, *self.general]  # `entries` holds all the passes
+        batch_tokens = min(max(answer_tokens(entries) // WANTED_STEPS, LEAST_BATCH_TOKENS), RECIPE.batch_tokens)
+        recipe = replace(RECIPE, epochs=1, batch_tokens=batch_tokens)  # `entries` holds all the passes
+        distinct = [*self.train, *self.general]
         data = Statistics.of(random.Random(0).sample(distinct, len(distinct)), self.target, recipe)
         student = Student(self.target, base, recipe, data, self.device, lora=bool(self.serving))
         trainer = student.trainer(self.accelerator)
         for _ in trainer.steps(entries):
             pass
-        figures = []
-        for _ in range(ATTEMPTS if self.serving else 1):
-            after = judge(self.held_out, student.guesser)
-            general = judge(self.general_held_out, student.guesser).tokens_per_step
-            figures.append(
-                f"{before.tokens_per_step:.2f} to {after.tokens_per_step:.2f} tokens a step on "
-                f"{len(self.held_out)} held-out requests, {general_before:.2f} to {general:.2f} on general chat"
-            )
-            if after.beats(before) and general >= LEAST_GENERAL * general_before:
-                return f"version {self._publish(student, before, after)} went from {figures[-1]}"
-            trainer.move_back(STEP_BACK)
-        return f"the draft stays, since a new one would go from {figures[0]}"
+        return student, trainer
 
     def _score(self, draft: TrainableDraft | None, entries: list[Entry]) -> Score:
         return judge(entries, Guesser.of(draft, self.target, self.device) if draft else None)
@@ -104,8 +145,8 @@ class Round:
             donor.graft([*self.general, *reversed(self.train)], self.held_out, self.device, staged)
             return read_trainable(staged) if (staged / CARD_FILE).exists() else None
 
-    def _publish(self, student: Student, before: Score, after: Score) -> int:
-        earlier = self.serving.card.get("data", {}).get("answer_tokens", 0) if self.serving else 0
+    def _publish(self, student: Student, base: TrainableDraft | None, before: Score, after: Score) -> int:
+        earlier = base.card.get("data", {}).get("answer_tokens", 0) if base and self.serving else 0
         data = {"answer_count": len(self.train), "answer_tokens": earlier + answer_tokens(self.train)}
         lineage = [{"name": Path(self.first.name).name}] if self.first else []
         gain = Gain(

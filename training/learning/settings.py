@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.training.learning.folder import LearnFolder, recordings_in
 
-LEAST_NEW, LEAST_HELD_OUT = 16, 4  # requests, for a round
+LEAST_TRAIN, LEAST_HELD_OUT = 16, 4  # requests, for a round
 LEAST_NEW_SHARE = 0.25  # of the buffer, so that a large one is not trained on again for a few requests more
+LULL_S, LULL_NEW, LULL_NEW_SHARE = 30, 4, 0.1  # after that long with no request, fewer will do: more may not come
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,4 +37,8 @@ def round_is_due(config: LearnConfig) -> bool:
     (train, held_out), last_round = map(recordings_in, folder.traffic), folder.last_round()
     new = sum(int(path.stem) > last_round for path in train)
     has_general = sum(len(recordings_in(side)) for side in folder.general) >= config.general_answers
-    return has_general and new >= max(LEAST_NEW, LEAST_NEW_SHARE * len(train)) and len(held_out) >= LEAST_HELD_OUT
+    if not has_general or len(train) < LEAST_TRAIN or len(held_out) < LEAST_HELD_OUT:
+        return False
+    if time.time() - int(train[-1].stem) / 1e6 >= LULL_S:  # a recording is named by its time
+        return new >= max(LULL_NEW, LULL_NEW_SHARE * len(train))
+    return new >= max(LEAST_TRAIN, LEAST_NEW_SHARE * len(train))

@@ -1,11 +1,15 @@
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import torch
 
 from draftwood.cli import main
 from draftwood.drafts.eagle3.checkpoint import load_head
+from draftwood.training.fitting.judge import Score
 from draftwood.training.learning import round as rounds
+from draftwood.training.learning import settings
 from draftwood.training.learning.folder import LearnFolder, recordings_in
 from draftwood.training.learning.settings import round_is_due
 from tests.engines import drive, make_engine
@@ -90,12 +94,62 @@ def test_damaged_recordings_are_deleted_and_the_round_goes_on(config, monkeypatc
     assert problems == [f"deleted 3 damaged recordings, such as {cut}"]
 
 
-def test_a_win_on_traffic_that_costs_general_chat_is_refused(config, first_round, monkeypatch):
-    shutil.rmtree(config.folder / "versions")
-    monkeypatch.setattr(rounds, "LEAST_GENERAL", 100)
-    assert rounds.run_round(config, pytest.fail) == first_round[1].replace(
-        "version 1 went", "the draft stays, since a new one would go"
-    )
+@pytest.mark.parametrize(
+    ("steps", "serving_steps", "general_kept", "wins"),
+    [(70, 100, 0.9, True), (70, 71, 0.9, True), (70, 70, 1, False), (90, 100, 0.85, False), (99, 100, 1, False)],
+    ids=["at a cost to general chat", "by a little", "level", "at too great a cost", "not clear of the first draft"],
+)
+def test_a_version_beats_the_serving_one_and_gains_more_than_it_loses(steps, serving_steps, general_kept, wins):
+    new, serving, first = (Score([], 1600, [count] * 8) for count in (steps, serving_steps, 100))
+    assert rounds.wins(new, serving, first, general_kept) == wins
+
+
+def test_the_best_of_the_heads_on_the_way_back_is_published(config, monkeypatch):
+    config = replace(config, engine=replace(config.engine, draft=str(current(config).folder)))
+    monkeypatch.setattr(rounds, "RECIPE", replace(rounds.RECIPE, epochs=0.2))
+    monkeypatch.setattr(rounds, "wins", lambda *_: True)
+    work, rates, judged = rounds.Round(config, LearnFolder(config.folder), pytest.fail), iter([3, 4, 3.5]), []
+
+    def judge(entries, guesser):
+        if entries is work.held_out:
+            judged.append([weight.clone() for weight in guesser.model.parameters()])
+        return Score([], int(100 * (next(rates) if entries is work.held_out else 2)), [100])
+
+    def publish(student, *_):
+        assert all(map(torch.equal, student.guesser.model.parameters(), judged[1]))
+        assert not all(map(torch.equal, judged[1], judged[2]))
+        return 2
+
+    monkeypatch.setattr(work, "_score", lambda *_: Score([], 200, [100]))
+    monkeypatch.setattr(work, "_publish", publish)
+    monkeypatch.setattr(rounds, "judge", judge)
+    assert work.run().startswith("version 2 went from 2.00 to 4.00")
+
+
+def test_a_round_starts_again_from_the_first_draft_only_while_it_can_go_over_all_that_was_learned(config, monkeypatch):
+    first = shutil.copytree(current(config).folder, config.folder.parent / "first")
+    config = replace(config, engine=replace(config.engine, draft=str(first)))
+
+    def base():
+        return Path(rounds.Round(config, LearnFolder(config.folder), pytest.fail)._base().name)
+
+    assert base() == first
+    with monkeypatch.context() as patch:
+        patch.setattr(rounds, "MOST_TOKENS", 100)
+        assert base() == current(config).folder
+    shutil.rmtree(config.folder / "traffic")
+    engine = make_engine(config.engine.model, draft=str(first))
+    run(engine, tapped(engine, config.folder)[1], requests(4, seed=2, max_tokens=4))
+    assert base() == current(config).folder
+
+
+def test_fewer_new_requests_make_a_round_due_once_traffic_has_stopped(config, monkeypatch):
+    folder = LearnFolder(config.folder)
+    times = [int(path.stem) for path in recordings_in(folder.traffic.train)]
+    for new, lull_s, due in ((25, 1e9, True), (10, 1e9, False), (10, 0, True), (4, 0, False)):
+        folder.note_round(times[-new - 1])
+        monkeypatch.setattr(settings, "LULL_S", lull_s)
+        assert round_is_due(config) == due
 
 
 def test_distill_takes_a_learn_folder_and_runs_no_engine(config, target, tmp_path, monkeypatch, capsys):
