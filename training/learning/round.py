@@ -86,7 +86,8 @@ class Round:
         before = self._score(self.serving, self.held_out)
         first = self._score(self.first, self.held_out) if self.parent else before
         first_general = self._score(self.first, self.general_held_out).tokens_per_step
-        student, trainer = self._train(base := self._base())
+        base = self._base(before.tokens_per_step / first.tokens_per_step, first_general)
+        student, trainer = self._train(base)
         figures, best = [], None
         for _ in range(ATTEMPTS if self.serving else 1):
             after = judge(self.held_out, student.guesser)
@@ -106,14 +107,17 @@ class Round:
             weight.data.copy_(kept)
         return f"version {self._publish(student, base, before, best.score)} went from {best.figures}"
 
-    def _base(self) -> TrainableDraft | None:
+    def _base(self, gain: float, first_general: float) -> TrainableDraft | None:
         """A round starts again from the first draft while it can go over all that the versions have learned from.
 
         Then the result does not depend on how the requests arrived, and the earliest are not trained on over and over.
+        It also does once the serving version's `gain` no longer makes up for general chat, or no successor might win.
         """
         if self.first and self.parent:
             has_all = self.train[0].job / 1e6 < self.parent.history[0].made_at
             if has_all and RECIPE.epochs * answer_tokens(self.train) <= MOST_TOKENS:
+                return self.first
+            if gain * self._score(self.serving, self.general_held_out).tokens_per_step < first_general:
                 return self.first
         return self.serving or self._graft()
 

@@ -71,7 +71,7 @@ def test_a_model_with_no_draft_starts_from_a_graft_that_wins_and_later_rounds_go
     assert f"{current(config).history[0].after:.2f} to" in rounds.run_round(config, pytest.fail)
 
 
-@pytest.mark.parametrize("rate", [1e-9, 1e4], ids=["no change", "worse"])
+@pytest.mark.parametrize("rate", [1e-9, 5], ids=["no change", "worse"])
 def test_a_head_that_does_not_win_is_not_published(config, monkeypatch, rate):
     monkeypatch.setattr(rounds, "RECIPE", replace(rounds.RECIPE, lora_learning_rate=rate, epochs=0.5))
     assert rounds.run_round(config, pytest.fail).startswith("the draft stays")
@@ -126,17 +126,19 @@ def test_the_best_of_the_heads_on_the_way_back_is_published(config, monkeypatch)
     assert work.run().startswith("version 2 went from 2.00 to 4.00")
 
 
-def test_a_round_starts_again_from_the_first_draft_only_while_it_can_go_over_all_that_was_learned(config, monkeypatch):
+def test_a_round_starts_again_from_the_first_draft_while_that_loses_nothing_that_was_learned(config, monkeypatch):
     first = shutil.copytree(current(config).folder, config.folder.parent / "first")
     config = replace(config, engine=replace(config.engine, draft=str(first)))
+    work = rounds.Round(config, LearnFolder(config.folder), pytest.fail)
+    first_general = work._score(work.first, work.general_held_out).tokens_per_step
 
-    def base():
-        return Path(rounds.Round(config, LearnFolder(config.folder), pytest.fail)._base().name)
+    def base(gain=1.5):
+        return Path(rounds.Round(config, LearnFolder(config.folder), pytest.fail)._base(gain, first_general).name)
 
     assert base() == first
     with monkeypatch.context() as patch:
         patch.setattr(rounds, "MOST_TOKENS", 100)
-        assert base() == current(config).folder
+        assert (base(), base(gain=0.9)) == (current(config).folder, first)
     shutil.rmtree(config.folder / "traffic")
     engine = make_engine(config.engine.model, draft=str(first))
     run(engine, tapped(engine, config.folder)[1], requests(4, seed=2, max_tokens=4))
