@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 PROGRESS_S = 5.0
 ROOM_POLL_S = 0.02
+INLINE_BYTES = 16 << 10  # a thread would triple the cost of a short row, and here no stream waits for the loop
 
 
 class BatchRunner:
@@ -48,7 +49,7 @@ class BatchRunner:
 
     async def _work(self, rows: Iterator[tuple[str, Row]]) -> None:
         for result_id, row in rows:
-            await asyncio.sleep(0)  # a run of bad rows must not hold up a signal
+            await asyncio.sleep(0)  # so that outputs and signals are read between two rows
             try:
                 body: Any = msgspec.Raw(await self._answer(row))
                 error = None
@@ -72,7 +73,8 @@ class BatchRunner:
         body: Any = decode_body(shed_media(raw, route.body), route.body)
         if body.stream:
             raise ApiError(400, "stream is not supported in a batch", "stream")
-        reply = await service.prepare(service.bind(route, body), len(raw), may_be_slow(body))
+        work, slow = service.bind(route, body), may_be_slow(body)
+        reply = await service.prepare(work, len(raw), slow) if slow or len(raw) > INLINE_BYTES else work()
         assert isinstance(reply, Format)
         await self._wait_for_room(len(reply.choices))
         with service.admit(reply.choices, reply.body, RequestContext.begin("POST", path, "")) as call:
