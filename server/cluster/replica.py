@@ -19,10 +19,10 @@ from draftwood.server.cluster.reports import Address, BatchQueue, Reloaded, Repo
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.server.engine_client.supervisor import Supervisor
 from draftwood.server.engine_client.wire import ReplaceDraft
-from draftwood.server.engine_client.worker import load_engine, load_without_draft
+from draftwood.server.engine_client.worker import load_engine, load_late
 from draftwood.server.logs import configure_logging, set_log_level
-from draftwood.spec.config import BUILT_IN_DRAFTS, EngineConfig
-from draftwood.spec.errors import UserError, first_line
+from draftwood.spec.config import EngineConfig
+from draftwood.spec.errors import UserError
 from draftwood.spec.outputs import Output
 from draftwood.spec.parallel.kv_transfer import Export, Exported, Import, KVPayload
 from draftwood.spec.scheduling.request import ModelInfo, Request
@@ -39,17 +39,6 @@ def load_connector(config: EngineConfig) -> object:
     from draftwood.spec.parallel.kv_connector import KVConnector  # imports torch, which only the engine's process needs
 
     return KVConnector(load_engine(config))
-
-
-def load_late(load: Callable[[EngineConfig], object], config: EngineConfig) -> object:
-    """For a fleet that is already serving. A draft that was damaged since must not keep a new replica out."""
-    try:
-        return load(config)
-    except (UserError, OSError) as error:
-        if config.draft in BUILT_IN_DRAFTS:
-            raise
-        reason = first_line(error)
-    return load_without_draft(load, config, reason)  # out here, where the first model has been freed
 
 
 def keep_grpc_on_loopback() -> None:

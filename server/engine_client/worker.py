@@ -20,8 +20,8 @@ from draftwood.server.engine_client.intake import Intake
 from draftwood.server.engine_client.warm_memory import note_needed_bytes, warming
 from draftwood.server.engine_client.wire import Errand, Problem, ReplaceDraft, Start, Tap
 from draftwood.server.logs import configure_logging, progress
-from draftwood.spec.config import EngineConfig
-from draftwood.spec.errors import UserError
+from draftwood.spec.config import BUILT_IN_DRAFTS, EngineConfig
+from draftwood.spec.errors import UserError, first_line
 from draftwood.spec.utils import hub
 from draftwood.spec.utils.channel import Channel
 from draftwood.verify_kernels.cpu.machine import return_freed_memory
@@ -57,6 +57,17 @@ def load_without_draft(load: Callable[[EngineConfig], Any], config: EngineConfig
     inner = unwrapped(engine)
     inner.config, inner.info = config, replace(inner.info, draft=words, remedy=None)
     return engine
+
+
+def load_late(load: Callable[[EngineConfig], object], config: EngineConfig) -> object:
+    """For a fleet that is already serving. A draft that was damaged since must not keep a new replica out."""
+    try:
+        return load(config)
+    except (UserError, OSError) as error:
+        if config.draft in BUILT_IN_DRAFTS:
+            raise
+        reason = first_line(error)
+    return load_without_draft(load, config, reason)  # out here, where the first model has been freed
 
 
 def unwrapped(engine: Any) -> "Engine":

@@ -5,7 +5,7 @@ import importlib
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import MagicMock, patch
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -52,9 +52,10 @@ class Node:
 def test_a_reload_reaches_replicas_that_serve_load_or_start_later(monkeypatch):
     ray = MagicMock(**{"util.get_node_ip_address.return_value": "127.0.0.1"})
     ray.serve.status().applications = {"app": SimpleNamespace(status="RUNNING")}
-    stand_ins = dict.fromkeys(("ray", "ray.serve", "ray.serve.config", "ray.serve.handle", "grpc"), ray)
-    with patch.dict(sys.modules, stand_ins | {"ray.exceptions": SimpleNamespace(RayError=ConnectionError)}):
-        backend, replica = (importlib.import_module(f"draftwood.server.cluster.{n}") for n in ("backend", "replica"))
+    ray.RayError = ConnectionError
+    for name in ("ray", "ray.exceptions", "ray.serve", "ray.serve.config", "ray.serve.handle", "grpc"):
+        monkeypatch.setitem(sys.modules, name, ray)
+    backend, replica = (importlib.import_module(f"draftwood.server.cluster.{name}") for name in ("backend", "replica"))
     monkeypatch.setattr(reports, "HEARTBEAT_S", 0.01)
     for name in ("os", "configure_logging", "set_log_level"):
         monkeypatch.setattr(replica, name, MagicMock())
