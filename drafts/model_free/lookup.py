@@ -20,7 +20,7 @@ COPY_WEIGHT = 4.0  # times the odds that a copy goes on
 PRIOR_WEIGHTS = [0.3 * 1.9**length for length in range(LONGEST_CONTEXT + 1)]  # by the longest context that it knows
 PAIR_WEIGHT, TOKEN_WEIGHT, POSITION_WEIGHT = 10.0, 2.0, 0.25  # of a recycled row, by what it has in common with a node
 # A copy alone is used where it is this sure, and where only a proposal this sure would be worth making.
-SURE_COPY, DEAR_ROW = 0.88, 0.25
+SURE_COPY, DEAR_ROW = 0.88, 0.2
 LEAST_CHANCE, ROWS_OF_A_POSITION, MOST_PAIRS = 0.01, 4, 4096
 
 Row = list[tuple[int, float]]  # the target's likeliest tokens after a node, and their probabilities
@@ -98,6 +98,6 @@ class LookupDrafter(NgramDrafter):
 
 def likeliest(tokens: list[int], logits: list[float]) -> Row:
     """Probabilities among these tokens alone. Logits that are not finite give none."""
-    odds = [exp(min(logit - logits[0], 0.0)) for logit in logits]
+    odds = [exp(logit - logits[0]) for logit in logits]
     total = sum(odds)
     return [(token, own / total) for token, own in zip(tokens, odds, strict=True) if own > LEAST_CHANCE * total]

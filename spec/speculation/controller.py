@@ -20,6 +20,7 @@ from draftwood.spec.speculation.pauses import Pauses
 from draftwood.spec.speculation.tree import Node, Tree
 
 LEAST_PATH_PROB = 0.02
+LEAST_MARGIN = 0.04  # over the floor, for a node to be expanded. Under one with less, children gain next to nothing
 PROBE_STEPS = 24  # a drafter that is not worth running still runs once in this many steps, in case it has got better
 PROBE_NODES = 4
 FIRST_PASS_SHARE = 0.02  # of a step. A pass is first taken to cost no more, since its first timing may hold a stall
@@ -172,7 +173,7 @@ class Controller:
                 born.sort(key=path_prob, reverse=True)
                 born = [node for node in born[: 1 if self.width == 1 else None] if node.path_prob > tree.floor / 2]
                 kept = candidates[tree] = heapq.nlargest(self.most_nodes(tree), candidates[tree] + born, path_prob)
-                least = max(kept[-1].path_prob if len(kept) == self.most_nodes(tree) else 0.0, tree.floor)
+                least = max(kept[-1].path_prob if len(kept) == self.most_nodes(tree) else 0.0, tree.floor and tree.floor + LEAST_MARGIN)
                 frontier += [node for node in born[: self.width] if node.path_prob > least and tree.goes_on_after(node)]
         return candidates
 
