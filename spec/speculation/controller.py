@@ -68,7 +68,7 @@ class Controller:
         self.fixed_rows = tree_rows  # of each tree in this step, if the user or a trial has set them
         self.pass_s: defaultdict[Hashable, float] = defaultdict(float)  # by `pass_kind`
         self.timed_beside_s = costs.seconds(1)  # what a step took when those were timed
-        self.drafting_steps, self.last_pass = 0, Counter[str]()  # and in which of them each drafter last ran
+        self.draft_calls, self.last_pass = 0, Counter[str]()  # and the one in which each drafter last ran
         # Recent averages for one sequence in one step.
         self.tokens, self.rows, self.draft_s = 1.0, 1.0, 0.0
 
@@ -88,17 +88,17 @@ class Controller:
 
     def draft(self, trees: list[Tree], other_rows: int) -> None:
         """Fill the trees, for a step that also has `other_rows` of prompts."""
+        self.draft_calls += 1
+        if trees and self.drafter_set.drafters and not self.tree_rows and self.pauses.holds(trees):
+            self.fixed_rows, self.rows, self.draft_s = None, 1.0, 0.0
+            return
         if not self.begin(trees, other_rows):
             return
-        self.drafting_steps += 1
         step_s = self.costs.seconds(1, trees[0].position)
         if not 0.5 < step_s / self.timed_beside_s < 2:  # the machine's load has changed
             self.pass_s.clear()
             self.pauses.accounts.clear()
             self.timed_beside_s = step_s
-        if self.pauses.holds(trees) and not self.fixed_rows:
-            self.rows, self.draft_s = 1 + 0.8 * (self.rows - 1), 0.8 * self.draft_s
-            return
         start_s = time.perf_counter()
         price = self.price(trees)
         row_s = self.row_cost_s(other_rows + len(trees), other_rows + len(trees) * self.rows)
@@ -173,7 +173,8 @@ class Controller:
                 born.sort(key=path_prob, reverse=True)
                 born = [node for node in born[: 1 if self.width == 1 else None] if node.path_prob > tree.floor / 2]
                 kept = candidates[tree] = heapq.nlargest(self.most_nodes(tree), candidates[tree] + born, path_prob)
-                least = max(kept[-1].path_prob if len(kept) == self.most_nodes(tree) else 0.0, tree.floor and tree.floor + LEAST_MARGIN)
+                least = kept[-1].path_prob if len(kept) == self.most_nodes(tree) else 0.0
+                least = least if self.fixed_rows else max(least, tree.floor + LEAST_MARGIN)
                 frontier += [node for node in born[: self.width] if node.path_prob > least and tree.goes_on_after(node)]
         return candidates
 
@@ -212,10 +213,10 @@ class Controller:
         best = max([], [node for node in gains if not node.skipped], list(gains), key=profit)
         if len(best) < len(gains):
             pass_s[pass_kind(name, list(gains))] *= 0.995  # so that a kind of pass which was once slow is tried again
-        if not best and not nodes[0].depth and self.drafting_steps - self.last_pass[name] >= PROBE_STEPS:
+        if not best and not nodes[0].depth and self.draft_calls - self.last_pass[name] >= PROBE_STEPS:
             best = nodes[:PROBE_NODES]
         if best:
-            self.last_pass[name] = self.drafting_steps
+            self.last_pass[name] = self.draft_calls
         return best
 
     def select(self, candidates: dict[Tree, list[Node]], base_rows: int, price: float) -> list[Node]:

@@ -33,9 +33,7 @@ class ModelDrafter(Drafter):
         self.name, self.aux_layers = model.name, model.aux_layers
         self.pass_worth = max(min(model.root_keys, model.max_depth) / 2, self.pass_worth)
         self.positions: dict[Sequence, int] = {}  # of the last token that each has drawn
-        # What has not been followed yet: each step's states, and for each key, its row in all of those end to end.
-        self.owed_states: list[list[Tensor]] = []
-        self.owed_keys: dict[Sequence, dict[int, int]] = {}
+        self.owed: list[tuple[list[Commit], dict[int, Tensor]]] = []  # the steps that have not been followed yet
         self.owed_rows = 0
         self.root_features: dict[Sequence, TableRow] = {}
         # The nodes expanded in this step. Their keys lie after the root's, one for each bit of a branch.
@@ -44,15 +42,13 @@ class ModelDrafter(Drafter):
         self.features: dict[Node, TableRow] = {}  # that its children start from
 
     def commit(self, commits: list[Commit], states: dict[int, Tensor]) -> None:
-        self.branches, self.used_bits, self.features, shift = {}, {}, {}, self.model.key_shift
+        """This runs in every step, paused ones too, so it only keeps what it is given."""
+        if self.branches:
+            self.branches, self.used_bits, self.features = {}, {}, {}
         for sequence, start, rows in commits:
             self.positions[sequence] = start + len(rows)
-            # There is no key for a token that is not known yet.
-            if keys := range(start + shift, min(start + shift + len(rows), len(sequence.tokens))):
-                owed = zip(keys, (self.owed_rows + row for row in rows), strict=False)
-                self.owed_keys.setdefault(sequence, {}).update(owed)
-        self.owed_states.append(own := [states[layer] for layer in self.aux_layers])
-        self.owed_rows += len(own[0]) if own else sum(len(commit.rows) for commit in commits)
+            self.owed_rows += len(rows)
+        self.owed.append((commits, states))
         if self.owed_rows >= MOST_OWED_ROWS:
             self.follow()
 
@@ -63,15 +59,24 @@ class ModelDrafter(Drafter):
             known.pop(sequence, None)
 
     def follow(self) -> None:
-        layers, keys = zip(*self.owed_states, strict=True), self.take_owed()
-        if keys:
+        layers = [[states[layer] for _, states in self.owed] for layer in self.aux_layers]
+        if keys := self.take_owed():
             states = [torch.cat(layer) if len(layer) > 1 else layer[0] for layer in layers]
             tokens, batch, last_rows = self.chains(keys)
             features = self.model.follow(states, [row for own in keys.values() for row in own.values()], tokens, batch)
             self.root_features |= {sequence: (features, row) for sequence, row in last_rows.items()}
 
     def take_owed(self) -> dict[Sequence, dict[int, int]]:
-        keys, self.owed_keys, self.owed_states, self.owed_rows = self.owed_keys, {}, [], 0
+        """For each key that is owed, its row in all those steps' states end to end."""
+        keys: dict[Sequence, dict[int, int]] = {}
+        first_row, shift = 0, self.model.key_shift
+        for commits, states in self.owed:
+            for sequence, start, rows in commits:
+                # There is no key for a token that is not known yet.
+                if own := range(start + shift, min(start + shift + len(rows), len(sequence.tokens))):
+                    keys.setdefault(sequence, {}).update(zip(own, (first_row + row for row in rows), strict=False))
+            first_row += len(states[self.aux_layers[0]]) if self.aux_layers else 0
+        self.owed, self.owed_rows = [], 0
         return keys
 
     def chains(self, keys: dict[Sequence, dict[int, int]]) -> tuple[list[int], Batch, dict[Sequence, int]]:

@@ -8,15 +8,16 @@ from draftwood.spec.speculation.calibration import traffic_of
 from draftwood.spec.speculation.tree import Tree
 
 # In steps of plain decoding.
-FIRST_CREDIT, MOST_CREDIT = 3.0, 12.0
+FIRST_CREDIT, MOST_CREDIT = 2.0, 12.0
 ALLOWANCE = 0.002  # what each step may lose to drafting
-SHORTEST_PAUSE, LONGEST_PAUSE = 8, 128
+FIRST_PAUSE, USUAL_PAUSE, LONGEST_PAUSE = 8, 32, 256
+PAUSE_PER_DEBT = 1000  # so that probes cost about one step in this many
 
 
 @dataclass
 class Account:
     credit: float = FIRST_CREDIT
-    next_pause: int = SHORTEST_PAUSE  # it doubles each time, so that bad luck or a stall costs little
+    most_pause: int = FIRST_PAUSE  # it grows with each pause, so that bad luck or a stall costs little
     paused_for: int = 0
 
 
@@ -36,8 +37,8 @@ class Pauses:
         is_guided = any(tree.sequence.sampler.grammar or tree.sequence.request.prediction for tree in trees)
         account = self.account = self.accounts[len(trees).bit_length(), min(map(traffic_of, trees)), is_guided]
         if account.credit < 0:
-            account.credit, account.paused_for = 0.0, account.next_pause
-            account.next_pause = min(2 * account.next_pause, LONGEST_PAUSE)
+            account.paused_for = min(max(round(-account.credit * PAUSE_PER_DEBT), USUAL_PAUSE), account.most_pause)
+            account.credit, account.most_pause = 0.0, min(4 * account.most_pause, LONGEST_PAUSE)
         self.just_ended, account.paused_for = account.paused_for == 1, max(account.paused_for - 1, 0)
         return account.paused_for > 0
 
@@ -49,4 +50,4 @@ class Pauses:
         account = self.account
         account.credit = min(account.credit + steps, MOST_CREDIT)
         if account.credit > FIRST_CREDIT:
-            account.next_pause, account.paused_for = SHORTEST_PAUSE, 0
+            account.most_pause, account.paused_for = FIRST_PAUSE, 0

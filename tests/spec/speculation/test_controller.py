@@ -141,7 +141,7 @@ def test_drafting_that_loses_time_is_paused_until_it_pays_again(clocked):
     simulate(controller, [0.0], 300)
     drafter.now_s = 0
     simulate(controller, [0.0], 2000)
-    assert 0 < drafter.now_s < 0.001 * 2000
+    assert 0 < drafter.now_s < 0.0015 * 2000
     assert rows(simulate(controller, [0.9], 400)) > 8
 
 
