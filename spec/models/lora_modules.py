@@ -2,8 +2,8 @@
 
 import hashlib
 import logging
+import re
 from dataclasses import replace
-from pathlib import PurePath
 
 import torch
 
@@ -18,6 +18,9 @@ from draftwood.spec.utils.hub import find
 from draftwood.spec.utils.sources import lora_folder
 
 log = logging.getLogger(__name__)
+
+# What a copy of a model adds to its name: its format and precision, or a revision.
+COPY_SUFFIX = re.compile(r"([-_.:](unsloth|bnb|gguf|awq|gptq|(b?fp?|int|i?q|w)\d|\dbit)|@).*")
 
 
 def read_loras(config: EngineConfig, base: Checkpoint) -> list[LoraAdapter]:
@@ -37,7 +40,7 @@ def read_lora(index: int, module: LoraModule, config: EngineConfig, base: Checkp
     rank = max(lora.b.shape[-1] for lora in adapter.loras.values())
     if rank > (config.max_lora_rank or rank):
         raise UserError(f"the adapter {name} has the rank {rank}, but max_lora_rank is {config.max_lora_rank}")
-    if short_name(trained_on) not in base.name.lower():
+    if short_name(trained_on) != short_name(base.name):
         log.warning("the adapter %s names the base %s, and is served on %s", name, trained_on, base.name)
 
     generation = base.generation | GenerationConfig.read(folder)
@@ -69,5 +72,6 @@ def beyond_lora(adapter: Adapter, base: Checkpoint) -> str | None:
 
 
 def short_name(model: str) -> str:
-    """Copies of a model keep this, under other owners and in other folders."""
-    return PurePath(model).name.lower().removesuffix("-bnb-4bit").removesuffix("-unsloth")
+    """Copies of a model keep this, under other owners and in other folders, the hub's cache among them."""
+    *_, last = re.split("/|--", re.sub("/snapshots/.*", "", model.lower()).rstrip("/"))
+    return COPY_SUFFIX.sub("", last)

@@ -34,6 +34,14 @@ def test_a_reload_reaches_both_pools_and_transfers_go_on(server, single):
     assert server.metric("draftwood:transferred_tokens_total") == before + 400 and FAILED not in server.log()
 
 
+def test_an_adapters_prompt_is_transferred_apart_from_the_bases(server, single):
+    before = server.metric("draftwood:transferred_tokens_total")
+    requests = [body(10, prompt_tokens=160) | {"model": model} for model in (None, "sql")]
+    answers = [stream(server, request) for request in requests]
+    assert answers == stream_all(single, requests) and answers[0] != answers[1]
+    assert server.metric("draftwood:transferred_tokens_total") == before + 2 * 160
+
+
 def test_a_dead_pool_leaves_prompts_to_be_prefilled_locally(server, single):
     (actor,) = processes(server, ":prefill")
     actor.kill()

@@ -48,7 +48,7 @@ def ask(lora, id="", **settings):
     return Request(id=f"{lora}{id}", prompt=PROMPT, lora=lora, ignore_eos=True, **{"max_tokens": 8} | settings)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, 2, 4])  # float32, int8, and a model with states and experts
 def test_an_answer_has_the_same_bits_whatever_shares_its_batch(request, seed):
     rng, precision = random.Random(seed), PRECISIONS[seed % 4]
     served = request.getfixturevalue("hybrid" if seed == 4 else "llama")

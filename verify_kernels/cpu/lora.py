@@ -14,14 +14,14 @@ HALF_PANEL, TILE_RANKS = 16, 4
 
 class PackedLora(NamedTuple):
     a: Tensor  # [rank, inputs], both padded
-    b: Tensor  # [panels, window, 2, HALF_PANEL]: for each half of a panel, only the ranks that its outputs read
-    windows: Tensor  # [panels * 2, 2]: the first of those ranks, and the bits of the half's scale
+    b: Tensor  # [panels, window, 2, HALF_PANEL, ranks in a word]: only the ranks that each half of a panel reads
+    windows: Tensor  # [panels * 2, 2]: the first of those words, and the bits of the half's scale
 
 
 def pack_lora(parts: Sequence[LoraWeights], outputs: int, gated: bool, dtype: torch.dtype) -> PackedLora:
     """`outputs` counts a gated layer's gates alone. In int8, each rank of A and each half panel of B has a scale."""
     a = torch.cat([part.a.float() for part in parts])
-    a = F.pad(a, (0, -a.shape[1] % HALF_PANEL, 0, -len(a) % TILE_RANKS))
+    a = F.pad(a, (0, -a.shape[1] % (2 * HALF_PANEL), 0, -len(a) % TILE_RANKS))
     b, rank = torch.zeros((1 + gated) * outputs, len(a)), 0
     for _, own, first in parts:
         b[first : first + len(own), rank : rank + own.shape[1]] = own
@@ -31,17 +31,19 @@ def pack_lora(parts: Sequence[LoraWeights], outputs: int, gated: bool, dtype: to
         b *= steps
     # A gated panel is half gates, and half the up projections that they multiply.
     b = F.pad(b.view(1 + gated, outputs, -1), (0, 0, 0, -outputs % (HALF_PANEL if gated else 2 * HALF_PANEL)))
-    halves = b.unflatten(1, (-1, HALF_PANEL)).transpose(0, 1).flatten(0, 1).mT
+    word = 2 if dtype == torch.int8 else 1
+    words = len(a) // word
+    halves = b.view(1 + gated, -1, HALF_PANEL, words, word).permute(1, 0, 3, 2, 4).flatten(0, 1).flatten(2)
     read = halves.any(2).int()
-    firsts, ends, scales = read.argmax(1), len(a) - read.flip(1).argmax(1), read.amax(1).float()
+    firsts, ends, scales = read.argmax(1), words - read.flip(1).argmax(1), read.amax(1).float()
     window = max(int(((ends - firsts) * scales).max()), 1)
-    firsts = firsts.clamp(max=len(a) - window)
+    firsts = firsts.clamp(max=words - window)
     halves = halves[torch.arange(len(halves))[:, None], firsts[:, None] + torch.arange(window)].flatten(1)
     if dtype == torch.int8:
         halves, steps = rounded(halves)
         scales *= steps
     windows = torch.stack([firsts.int(), scales.view(torch.int32)], 1)
-    return PackedLora(a.to(dtype), halves.view(-1, 2, window, HALF_PANEL).transpose(1, 2).to(dtype), windows)
+    return PackedLora(a.to(dtype), halves.view(-1, 2, window, HALF_PANEL, word).transpose(1, 2).to(dtype), windows)
 
 
 def rounded(rows: Tensor) -> tuple[Tensor, Tensor]:

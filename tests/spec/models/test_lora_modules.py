@@ -128,7 +128,12 @@ def test_a_wrong_base_is_named_in_one_line(tmp_path, tiny_llama, other, cause):
 
 def test_another_base_of_the_same_shape_gets_a_warning_and_a_copy_none(tmp_path, caplog):
     adapt(base := tiny_model(tmp_path / "Llama-Instruct"), tmp_path / "sql")
-    for named, warns in (("unsloth/llama-instruct-bnb-4bit", False), ("org/Llama-Coder", True)):
+    copies = (
+        "unsloth/llama-instruct-bnb-4bit",
+        "/hub/models--org--Llama-Instruct/snapshots/1f",
+        "Llama-Instruct.Q8_0.gguf",
+    )
+    for named, warns in (*((copy, False) for copy in copies), ("org/Llama", True)):
         edit(tmp_path / "sql/adapter_config.json", base_model_name_or_path=named)
         shared_logits(base, [tmp_path / "sql"])
         assert (f"sql names the base {named}" in caplog.text) == warns

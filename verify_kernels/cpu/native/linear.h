@@ -67,7 +67,7 @@ class Linear {
         static thread_local Scratch scratch;
         Strided<Input> ready{scratch.take<Input>(int64_t(blocks) * rows * (bytes ? 1 : BLOCK / PANEL)), rows};
         int groups = ceil_div(rows, GROUP_ROWS), group_rows = ceil_div(rows, groups);
-        LoraRows updates(loras, next ? &next->loras : nullptr, lora_ids, rows, group_rows, panels);
+        LoraRows updates(loras, lora_ids, rows, group_rows);
         in_parallel(updates.size() + rows, [&](int task) {
             if (int row = task - updates.size(); row < 0) updates.shrink(task, x, inputs, norm);
             else prepare(x + int64_t(row) * inputs, ready.from(0, row));
@@ -80,11 +80,7 @@ class Linear {
             prefetch_finish(panel, count, out + int64_t(first) * outputs);
             multiply(pieces<W>(panel), ready.from(0, first), count, sums, updates, panel);
             Strided<const float> bias{&biases[panel * PANEL], 0};
-            if (updates.size()) {  // they join the bias
-                for (int row = 0; row < count; row++) std::memcpy(offsets[row], bias.at, sizeof(Strip));
-                updates.expand(panel, first, count, offsets);
-                bias = {*offsets, PANEL};
-            }
+            if (updates.size()) updates.expand(panel, first, count, bias.at, offsets), bias = {*offsets, PANEL};
             finish(sums, bias, panel, count, out + int64_t(first) * outputs, add);
         });
     }

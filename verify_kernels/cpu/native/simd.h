@@ -269,6 +269,21 @@ INLINE Floats widen(const int8_t* from) {
 #endif
 }
 
+// Each becomes a lane for `dot_shorts`.
+struct BytePair {
+    int8_t values[2];
+};
+
+INLINE Ints widen(const BytePair* from) {
+#if defined(__AVX512F__)
+    return Ints(_mm512_cvtepi8_epi16(load<__m256i>(from)));
+#elif defined(__AVX2__)
+    return Ints(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+#else
+    return Ints(__builtin_convertvector(load<Vector<int8_t, 2 * LANES>>(from), Vector<int16_t, 2 * LANES>));
+#endif
+}
+
 // The low byte of each lane.
 INLINE void store_bytes(void* to, Ints v) {
 #if defined(__AVX2__) && !defined(__AVX512F__)

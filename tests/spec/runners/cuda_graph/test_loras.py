@@ -10,6 +10,7 @@ from tests.adapters import lora_modules
 from tests.engines import drive, make_engine
 from tests.spec.runners.cuda_graph.conftest import ON_GPU
 from tests.spec.runners.cuda_graph.test_runner import PROMPT, assert_same, expect, knowing
+from tests.verify_kernels.triton.marks import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, about the tables
 
@@ -20,7 +21,7 @@ def modules(folder, tmp_path_factory):
     return lora_modules(folder, tmp_path_factory.mktemp("loras"), all={"target_modules": "all-linear"}, tables=tables)
 
 
-@pytest.mark.parametrize("whole", [True, False])
+@pytest.mark.parametrize("whole", [pytest.param(True, marks=() if ON_GPU else slow), False])
 def test_each_sequence_keeps_its_adapter_as_the_batch_changes(padded, folder, head, modules, whole):
     rng, count = random.Random(0), 3 if whole and not ON_GPU else 7
     requests = [
