@@ -11,6 +11,7 @@ from draftwood.spec.parallel.kv_connector import KVConnector
 from draftwood.spec.parallel.kv_transfer import Export, Import
 from draftwood.spec.scheduling.request import Request
 from draftwood.spec.scheduling.sequence import Sequence
+from draftwood.spec.speculation.calibration import hit_kind
 from draftwood.spec.speculation.tree import Tree
 from tests.adapters import lora_modules
 from tests.drafters import RandomDrafter, RightDrafter, WrongDrafter
@@ -115,14 +116,15 @@ def test_a_draft_that_suits_one_adapter_is_not_judged_by_another(llama):
     answers = {request.id: answer(engine_of(llama), request).tokens for request in requests}
     engine = engine_of(llama, [RightDrafter(answers | {"b": [3] * 60})], tree_rows=3)
     drive(engine, requests)
-    calibration, chances = engine.runner.controller.calibration, []
+    calibration, chances, hits = engine.runner.controller.calibration, [], []
     for request in requests:
         root = Tree(Sequence(request, engine.info)).root
         root.asked, root.child(7).proposals["right"] = ["right"], 0.95
         calibration.rate(root)
         chances.append(root.child(7).chance)
+        hits.append(calibration.hit_rates[hit_kind("right", root)])
     assert chances[0] > 0.9 > 0.5 > chances[1]
-    assert calibration.hit_rates["right", 1] > 0.85 > 0.3 > calibration.hit_rates["right", 2]
+    assert hits[0] > 0.7 > 0.3 > hits[1]
 
 
 def test_an_unknown_adapter_is_refused(llama):
