@@ -1,7 +1,7 @@
 """A GGUF file's settings, and where its tensors lie. Importing this does not import torch.
 
-The `gguf` package gives the format's constants and decodes its tensors. Its reader makes several arrays for each token
-of a vocabulary, which takes longer than loading a small model and more memory, so the header is walked here.
+The `gguf` package gives the format's constants and decodes its tensors. Its reader makes several NumPy arrays for each
+of a vocabulary's tokens and merges, which can be most of a million, so the header is walked here.
 """
 
 import math
