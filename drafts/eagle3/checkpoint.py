@@ -78,7 +78,7 @@ def save_head(head: Eagle3Checkpoint, folder: Path) -> None:
     """A head whose card names a shipped `parent` or `donor` is stored as what differs from it."""
     settings = {STORED_KEYS.get(name, name): value for name, value in asdict(head.config).items()}
     settings = {name: value for name, value in settings.items() if value or name not in VERSION_2_KEYS}
-    card = head.card | {"label_temperature": head.label_temperature, "head": settings}
+    card: DraftCard = head.card | {"label_temperature": head.label_temperature, "head": settings}
     weights = head.weights | {"vocabulary": head.vocabulary.int()}
     if "parent" in card:
         packed = update.pack(head, _shipped(card["parent"], head.name), card["recipe"]["update_mb"] * 1e6)

@@ -35,7 +35,7 @@ class Eagle3Config:
     def rope(self, name: str) -> Rope:
         from transformers import Qwen3Config  # its RoPE is Llama's, whose config takes a second longer to import
 
-        settings = {"rope_parameters": dict(self.rope_parameters), "max_position_embeddings": 2048}
+        settings: dict[str, Any] = {"rope_parameters": dict(self.rope_parameters), "max_position_embeddings": 2048}
         return Rope.of(Qwen3Config(head_dim=self.head_dim, **settings), name)
 
     def shapes(self) -> Shapes:
