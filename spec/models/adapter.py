@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -33,6 +34,7 @@ LORA_KEYS = {
     "lora_dropout lora_dtype lorap_emb_lr lorap_lr_ratio megatron_core merge_weights qalora_group_size "
     "revision runtime_config task_type",
 }
+LORA_DEFAULTS = {"r": 8, "lora_alpha": 8}  # peft's; the other keys are off
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")  # others, such as PiSSA, also change the base
 NOTES = re.compile(r"_.*|(unsloth|training)_.*|.*_version|model_(name|type)")  # that trainers add, and peft passes over
 SIDE_FILES = ("new_embeddings.safetensors", "new_embeddings.bin", "trainable_params.bin")  # vLLM's, and LongLoRA's
@@ -166,10 +168,10 @@ class LoraReader:
     """It finds the base's tensor for each key of a LoRA, whichever of transformers' classes that was trained on."""
 
     def __init__(self, settings: dict[str, Any], base: Base) -> None:
-        from peft import LoraConfig
-
-        own = {key: settings[key] for key in LORA_KEYS["read here"].split() if settings.get(key) is not None}
-        self.config, self.base, self.adapter = LoraConfig(**own), base, Adapter()
+        keys = LORA_KEYS["read here"].split()
+        self.settings = {key: settings[key] for key in keys if settings.get(key) is not None}
+        self.config = SimpleNamespace(**dict.fromkeys(keys) | LORA_DEFAULTS | self.settings)
+        self.base, self.adapter = base, Adapter()
         self.tables = base.architecture.tables
         self.copied: set[str] = set()  # of `modules_to_save`, which share their weights with no other module
 
@@ -211,8 +213,6 @@ class LoraReader:
         return tokens
 
     def add_lora(self, wrapped: str, parts: dict[str, Tensor], outer: bool) -> None:
-        from peft.tuners.tuners_utils import check_target_module_exists
-
         config, module, table = self.config, WRAPPED.sub("", wrapped), "lora_embedding_A" in parts
         expected = {f"lora_{'embedding_' * table}{side}" for side in "AB"}
         expected |= {"lora_magnitude_vector"} if config.use_dora else set()
@@ -224,7 +224,7 @@ class LoraReader:
             return self.add_experts(wrapped, a, b, outer)
         name, parameter = self.our_name(f"{module}.weight"), self.targets_parameter(f"{module}.weight")
         implied = config.target_modules == "all-linear" or (config.ensure_weight_tying and name in self.tables)
-        if not (parameter or implied or check_target_module_exists(config, module)):
+        if not (parameter or implied or self.targets_module(module)):
             raise ValueError(f"it has weights for {module}, which its target_modules leave out")
         rank, scale = self.rank_and_scale(f"{module}.weight" if parameter else module)
         if (len(a), b.shape[-1]) != (rank, rank):
@@ -247,6 +247,20 @@ class LoraReader:
         for expert, (own_a, both) in enumerate(zip(lora.a, lora.b, strict=True)):
             for part, own_b in zip(names, both.chunk(len(names)), strict=True):
                 self.adapter.loras[self.our_name(f"{module}.{expert}.{part}.weight")] = replace(lora, a=own_a, b=own_b)
+
+    def targets_module(self, module: str) -> bool:
+        """Importing peft takes seconds and over 100 MB, so it decides only what `target_modules` alone does not."""
+        config, targets = self.config, self.config.target_modules or ()
+        narrowed = config.exclude_modules or config.layers_to_transform is not None or config.modules_to_save
+        ends = () if isinstance(targets, str) else tuple(f".{target}" for target in targets)
+        if not narrowed and (
+            re.fullmatch(targets, module) if isinstance(targets, str) else f".{module}".endswith(ends)
+        ):
+            return True
+        from peft import LoraConfig
+        from peft.tuners.tuners_utils import check_target_module_exists
+
+        return bool(check_target_module_exists(LoraConfig(**self.settings), module))
 
     def targets_parameter(self, name: str) -> bool:
         return any(f".{name}".endswith(f".{target}") for target in self.config.target_parameters or ())
