@@ -14,7 +14,7 @@ from draftwood.verify_kernels.codes import Blocks, widened
 
 SAMPLED_WEIGHTS = 128
 SKETCH = re.compile(rf"\w+( -?\d+(\.\d+)?(e[-+]\d+)?){{{1 + SAMPLED_WEIGHTS}}}")
-ERROR_STEPS = 5  # GGUF's types are off by about 2 or 3 parts in 2 ** bits
+ERROR_STEPS = 10  # GGUF's types are off by 2 or 3 parts in 2 ** bits, and by 6 beside outliers such as SmolLM3's
 
 
 def sketch(target: Checkpoint) -> str:

@@ -116,7 +116,7 @@ def test_a_peft_adapter_runs_over_a_gguf_base(llama, tmp_path):
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
 @pytest.mark.parametrize(
     ("changed", "noise"),
-    [(None, 0), ("model.embed_tokens.weight", 0.1), ("model.layers.2.input_layernorm.weight", 0.01)],
+    [(None, 0), ("model.embed_tokens.weight", 0.2), ("model.layers.2.input_layernorm.weight", 0.01)],
 )
 def test_a_sketch_knows_its_model_once_quantised_and_no_other(tmp_path, kind, changed, noise):
     known = sketch(Checkpoint.open(folder := tiny_model(tmp_path, **WIDTH)))
