@@ -17,6 +17,7 @@ from draftwood.spec.models.layers.loader import caching_weights
 from draftwood.spec.models.lora_modules import read_loras
 from draftwood.spec.models.model import Model, load_model
 from draftwood.spec.parallel.leader import LeaderModel
+from draftwood.spec.parallel.pipeline import PipelineModel
 from draftwood.verify_kernels.backends import load_kernels
 
 
@@ -27,6 +28,8 @@ def build_engine(config: EngineConfig) -> Engine:
     adapters, max_len = read_loras(config, checkpoint), context_length(config, checkpoint)
     if config.tensor_parallel_size > 1:
         model: Model = LeaderModel(config, checkpoint, dtype, max_len)
+    elif config.pipeline_parallel_size > 1:
+        model = PipelineModel(config, checkpoint, dtype, max_len)
     else:
         kernels = load_kernels(config.backend, config.device, dtype, config.threads)
         with caching_weights(kernels):

@@ -20,7 +20,7 @@ COMMANDS = {
     "export": "write a draft for vLLM, SGLang, speculators or llama.cpp",
     "eval": "measure a draft's acceptance, or a quantised model's quality",
     "bench": "load-test any OpenAI-compatible server",
-    "plan": "project the replicas and cost for a target rate",
+    "plan": "say how many stages, ranks or replicas are needed",
     "dashboard": "create or update the W&B workspace",
     "selftest": "check the kernels on this device",
 }

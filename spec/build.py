@@ -16,27 +16,25 @@ from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.model import Model
 from draftwood.spec.parallel.graphs import LeaderGraphs
 from draftwood.spec.parallel.leader import LeaderModel
+from draftwood.spec.parallel.pipeline import PipelineModel
+from draftwood.spec.parallel.pipeline_graphs import FirstStageGraphs, PipelineGraphRunner
 from draftwood.spec.runners.base import Runner
-from draftwood.spec.runners.cuda_graph.build import graph_runner
+from draftwood.spec.runners.cuda_graph.build import graph_runners
 from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
 from draftwood.spec.runners.eager import EagerRunner
 from draftwood.spec.scheduling.costs import PROBE_BUDGET_S, StepCosts, varied_tokens, work_curve
 from draftwood.spec.scheduling.page_pool import pages_for
+from draftwood.spec.scheduling.pool_size import GB, pool_sizes
 from draftwood.spec.scheduling.request import ModelInfo, Request
 from draftwood.spec.speculation.controller import Controller
 from draftwood.spec.speculation.draft_model import DraftModel
 from draftwood.spec.speculation.drafter import Drafter
 from draftwood.spec.speculation.drafter_set import DrafterSet
 from draftwood.spec.utils.cache import DiskCache, entry_name
-from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch, Rows
-from draftwood.verify_kernels.cpu.machine import free_memory_bytes
+from draftwood.verify_kernels.batch import PAGE_TOKENS, Batch, Rows
 
 log, progress = logging.getLogger(__name__), logging.getLogger("draftwood.progress")
 
-GB = 1 << 30
-CPU_POOL_BYTES = 2 * GB  # by default, or one whole context if that is more
-SNAPSHOTS = 32  # of recurrent states, beside those of the running sequences
-GPU_HEADROOM_BYTES = 3 * GB  # for activations, logits and graphs
 CHECKED_ROWS, QUICKER = (1, 2, 4, 6, 8), 1.2  # a pass that is so many times quicker refutes cached timings
 
 
@@ -52,40 +50,6 @@ def kv_cache_dtype(config: EngineConfig, model: Model) -> str:
     return model.kernels.quickest_kv_dtype if quantized else config.kv_cache_dtype
 
 
-def pool_bytes(config: EngineConfig, device: torch.device, context_bytes: int) -> float:
-    on_gpu = device.type == "cuda"
-    if config.gpu_memory_utilization and (config.kv_cache_gb or not on_gpu):
-        log.warning("gpu_memory_utilization has no effect %s", "beside kv_cache_gb" if on_gpu else "on a CPU")
-    if on_gpu:
-        torch.cuda.empty_cache()
-    free = torch.cuda.mem_get_info(device)[0] if on_gpu else free_memory_bytes()
-    if config.kv_cache_gb:
-        if config.kv_cache_gb * GB > free:
-            raise UserError(f"kv_cache_gb is {config.kv_cache_gb:g}, but only {free / GB:.1f} GB of memory is free")
-        return config.kv_cache_gb * GB
-    if on_gpu and config.gpu_memory_utilization:
-        total = torch.cuda.mem_get_info(device)[1]
-        allowed = config.gpu_memory_utilization * total - torch.cuda.memory_reserved(device)
-        if (size := min(allowed, free) - GPU_HEADROOM_BYTES) <= 0:
-            raise UserError(f"gpu_memory_utilization is {config.gpu_memory_utilization:g}, which leaves no KV pool")
-    elif on_gpu:
-        size = max(0.9 * free - GPU_HEADROOM_BYTES, free / 2)
-    else:
-        size = min(max(CPU_POOL_BYTES, context_bytes), free / 2)
-    return size
-
-
-def pool_sizes(
-    config: EngineConfig, device: torch.device, max_len: int, page_bytes: int, state_bytes: int = 0
-) -> tuple[int, int]:
-    """The pages, and the slots for recurrent states. Those get up to half of the pool."""
-    context_pages = pages_for(max_len + MAX_TREE_ROWS)
-    size = pool_bytes(config, device, context_pages * page_bytes * (2 if state_bytes else 1))
-    slots = max(min(int(size / 2 // state_bytes), config.max_num_seqs + SNAPSHOTS), 1) if state_bytes else 1
-    pages = max(int((size - slots * state_bytes) // page_bytes), 0)
-    return pages if config.kv_cache_gb else min(pages, config.max_num_seqs * context_pages), slots
-
-
 @torch.inference_mode()
 def assemble(
     config: EngineConfig, model: Model, drafters: Sequence[Drafter], words: str, draft: DraftModel | None = None
@@ -95,6 +59,8 @@ def assemble(
     max_len = context_length(config, checkpoint)
     page_bytes = model.page_bytes(kv_dtype) + (draft.page_bytes(kv_dtype) if draft else 0)
     pages, state_slots = pool_sizes(config, model.kernels.device, max_len, page_bytes, model.state_bytes)
+    if isinstance(model, PipelineModel):
+        pages, state_slots = model.fit_pool(pages, kv_dtype, state_slots)
     if (fits := pages * PAGE_TOKENS - 1) < max_len:
         if config.max_model_len or pages < 2:
             needed_gb = max(pages_for(max_len + 1), 2) * page_bytes * (2 if model.state_bytes else 1) / GB
@@ -126,8 +92,10 @@ def make_runner(
     config: EngineConfig, model: Model, drafters: Sequence[Drafter], draft: DraftModel | None, max_len: int
 ) -> Runner:
     if model.kernels.graphs and model.can_capture and not config.eager:
+        if isinstance(model, PipelineModel):
+            return PipelineGraphRunner(graph_runners(config, model, drafters, draft, max_len, FirstStageGraphs))
         graphed_model = LeaderGraphs if isinstance(model, LeaderModel) else GraphedModel
-        return graph_runner(config, model, drafters, draft, max_len, graphed_model)
+        return graph_runners(config, model, drafters, draft, max_len, graphed_model)[0]
     costs = step_costs(config, model, max(max_len, 16))
     return EagerRunner(model, Controller(DrafterSet(drafters), costs, config.tree_rows, config.tree_width), draft)
 
@@ -138,7 +106,14 @@ def step_costs(config: EngineConfig, model: Model, max_len: int) -> StepCosts:
     One pass checks them. Noise only adds time, so if it is much quicker, they were taken on a busy machine.
     """
     shape, cache, work = model.architecture, DiskCache(), work_curve(model.architecture)
-    about = platform.node(), model.kernels.name, model.checkpoint.name, shape.layers, shape.weights_read(1)
+    about = (
+        platform.node(),
+        model.kernels.name,
+        model.checkpoint.name,
+        shape.layers,
+        shape.weights_read(1),
+        model.stages,
+    )
     settings = config.quantize, config.dtype, config.kv_cache_dtype, config.tensor_parallel_size, config.max_model_len
     if saved := cache.read(name := entry_name("costs", ascii([about, settings]).encode())):
         curve, *key_prices = json.loads(saved)

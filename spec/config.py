@@ -21,6 +21,7 @@ CHOICES = {
 }
 BUILT_IN_DRAFTS = ("auto", "off", "lookup")  # any other draft is a name or a folder
 MAX_LOOKUP_MEMORY = 1 << 24
+PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size")
 POSITIVE = ("threads", "kv_cache_gb", "max_model_len", "max_num_seqs", "max_step_rows", "max_token_latency_ms")
 
 
@@ -82,6 +83,8 @@ class EngineConfig:
     eager: bool = False  # on a GPU, launch each kernel from Python, in place of replaying CUDA graphs
     threads: int | None = None  # None is the cores that this process may really use
     tensor_parallel_size: int = 1  # processes that share each layer; threads and kv_cache_gb are then for each
+    pipeline_parallel_size: int = 1  # processes that each hold a range of the layers; likewise
+    ray_address: str | None = None  # of the cluster that places those; None keeps them on this machine
     kv_cache_gb: float | None = None
     gpu_memory_utilization: float | None = None  # the share of a GPU's memory that the engine may take in all
     kv_cache_dtype: str = "auto"
@@ -98,9 +101,19 @@ class EngineConfig:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise UserError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
-        for name in (*POSITIVE, "tree_rows", "tree_width", "tensor_parallel_size", "max_loras", "max_lora_rank"):
+        for name in (
+            *POSITIVE,
+            "tree_rows",
+            "tree_width",
+            "tensor_parallel_size",
+            "pipeline_parallel_size",
+            "max_loras",
+            "max_lora_rank",
+        ):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise UserError(f"{name} must be above 0, not {value}")
+        if self.tensor_parallel_size > 1 and self.pipeline_parallel_size > 1:
+            raise UserError("tensor_parallel_size and pipeline_parallel_size do not combine; use more of one of them")
         if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
             raise UserError(f"gpu_memory_utilization must be above 0 and at most 1, not {self.gpu_memory_utilization}")
         if not 0 <= self.lookup_memory <= MAX_LOOKUP_MEMORY:

@@ -216,6 +216,7 @@ class Recurrence(Mixer, Protocol):
     """
 
     states: Tensor  # [slots, ...]
+    drafted: Tensor  # what `commit` needs of the last call, by row
 
     def commit(self, batch: Batch, paths: Tensor) -> None:
         """Advance by the drafted rows that the last call kept. `paths` holds a branch for each sequence."""

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftwood.verify_kernels.batch import MAX_TREE_ROWS, PAGE_TOKENS, Batch
+from draftwood.verify_kernels.batch import MAX_DRAFTED_ROWS, MAX_TREE_ROWS, PAGE_TOKENS, Batch
 from draftwood.verify_kernels.codes import Codes, Weight, widened
 from draftwood.verify_kernels.errors import UnsupportedError
 from draftwood.verify_kernels.graph_kernels import GraphKernels
@@ -212,10 +212,10 @@ class ReferenceAttention:
 class ReferenceGatedDelta:
     spec: GatedDeltaSpec
     states: Tensor
-    last_inputs: Tensor | None = None
+    drafted: Tensor  # a ring of the drafted rows' inputs
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        self.last_inputs, results = x, list[Tensor]()
+        results: list[Tensor] = []
         for rows in batch.sequences:
             after: dict[int, Tensor] = {}  # by branch
             for trunk, branch in zip(rows.trunks, rows.branches, strict=True):
@@ -223,16 +223,17 @@ class ReferenceGatedDelta:
                 before = after[parent] if parent else kept if trunk else torch.zeros_like(kept)
                 after[branch], result = self.advance(before, x[len(results)])
                 kept.copy_(after[1])
+                if parent:
+                    self.drafted[len(results) % len(self.drafted)] = x[len(results)]
                 results.append(result)
         return torch.stack(results)
 
     def commit(self, batch: Batch, paths: Tensor) -> None:
-        assert self.last_inputs is not None
         for rows, start, path in zip(batch.sequences, batch.row_starts.tolist(), paths.tolist(), strict=False):
             for node in range(1, MAX_TREE_ROWS):
                 if path >> node & 1:
                     state = self.states[rows.state_slot]
-                    state.copy_(self.advance(state, self.last_inputs[start + node])[0])
+                    state.copy_(self.advance(state, self.drafted[(start + node) % len(self.drafted)])[0])
 
     def advance(self, state: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         spec = self.spec
@@ -313,7 +314,9 @@ class ReferenceKernels:
         return ReferenceExperts(spec, router, layers)
 
     def gated_delta(self, spec: GatedDeltaSpec, slots: int) -> ReferenceGatedDelta:
-        return ReferenceGatedDelta(spec, torch.zeros(slots, *spec.state_shape, device=self.device))
+        return ReferenceGatedDelta(
+            spec, torch.zeros(slots, *spec.state_shape, device=self.device), torch.zeros(MAX_DRAFTED_ROWS, spec.inputs)
+        )
 
     def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
         return soft_cap(logits, cap)

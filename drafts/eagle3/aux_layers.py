@@ -8,6 +8,7 @@ import torch
 
 from draftwood.spec.models.model import Model
 from draftwood.spec.parallel.leader import LeaderModel
+from draftwood.spec.parallel.pipeline import PipelineModel
 from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.verify_kernels.batch import Batch, Rows
 
@@ -37,7 +38,9 @@ TRIAL_TOKENS = 192
 def better_layers(head: "Eagle3Model", target: Model, choices: list[tuple[int, ...]], max_len: int) -> tuple[int, ...]:
     """The choice with which the head's next guess is more like the target's, on a short text."""
     tokens = target.checkpoint.tokenizer.encode(TRIAL_TEXT)[: min(TRIAL_TOKENS, max_len)]
-    if isinstance(target, LeaderModel) and hasattr(target, "caches"):  # its other ranks have only the live cache
+    if isinstance(target, LeaderModel | PipelineModel) and hasattr(
+        target, "caches"
+    ):  # the others have only the live cache
         progress.info("the draft is taken to read layers %s; a restart would also try %s", *map(list, choices))
         return choices[0]
     pages, device, rows = range(pages_for(len(tokens))), target.kernels.device, list(range(len(tokens) - 1))

@@ -37,6 +37,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--eager", action="store_true", default=None, help="on a GPU, use no CUDA graphs; slower, for finding faults")
     add("--threads", type=int, help="CPU threads (default: the cores that this process may use)")
     add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="GPUs or processes that share each layer")
+    add("--pipeline-parallel-size", "-pp", type=int, metavar="N", help="stages that each hold a range of the layers")
     add("--kv-cache-gb", type=float, help="size of the KV pool")
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="of a GPU's memory, for weights and the KV pool")
     add("--kv-cache-dtype", type=dtype_name, choices=CHOICES["kv_cache_dtype"], help="precision of the KV pool")

@@ -63,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
     config = EngineConfig(**DEFAULTS | engine_settings(args))
     if args.quality and (config.quantize, config.kv_cache_dtype) == ("none", "auto"):
         raise UserError("--quality compares with the unquantised model, so give --quantize or --kv-cache-dtype")
-    if args.quality and config.tensor_parallel_size > 1:
-        raise UserError("--tensor-parallel-size is for acceptance, not --quality")
+    if args.quality and config.tensor_parallel_size * config.pipeline_parallel_size > 1:
+        raise UserError("--tensor-parallel-size and --pipeline-parallel-size are for acceptance, not --quality")
     conversations = read_conversations(args.prompts, args.encoding)[: args.count]
     tokenizer = Tokenizer.load(tokenizer_source(config), args.chat_template)
     encoded = list(encode_prompts(conversations, tokenizer, config.model))

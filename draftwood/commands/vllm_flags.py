@@ -62,7 +62,6 @@ REFUSED = {
 }
 # The values that ask for what draftwood does anyway, and what to use in place of any other.
 ONLY = {
-    "--pipeline-parallel-size -pp": (("1",), "use --tensor-parallel-size"),
     "--lora-dtype": (("auto",), "use --dtype, which adapters follow"),
     "--cpu-offload-gb": (("0", "0.0"), "use --quantize, or --tensor-parallel-size"),
     "--api-server-count": (("1",), "run several servers behind a gateway"),

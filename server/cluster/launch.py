@@ -88,7 +88,9 @@ def launch(cluster: ClusterConfig, engine: EngineConfig, name: str) -> Backend:
     from draftwood.server.cluster.backend import Cluster
 
     found, ranks = ray.cluster_resources(), engine.tensor_parallel_size
-    processes = (cluster.most_replicas + cluster.prefill_replicas) * ranks
+    processes = (cluster.most_replicas + cluster.prefill_replicas) * ranks * engine.pipeline_parallel_size
+    if not cluster.ray_address:  # or each replica's engine asks Ray for its later stages
+        ranks *= engine.pipeline_parallel_size
     on_gpus = engine.device == "cuda" or (engine.device == "auto" and engine.backend != "cpu" and "GPU" in found)
     if on_gpus and not cluster.ray_address and found.get("GPU", 0) < processes:
         raise UserError(f"these replicas need {processes} GPUs, and this machine has {found.get('GPU', 0):g}")
@@ -100,4 +102,5 @@ def launch(cluster: ClusterConfig, engine: EngineConfig, name: str) -> Backend:
     threads = engine.threads or (1 if on_gpus else max(int(cores), 1))
     # A private Ray has no other tenants to keep cores from, so it need not count them.
     resources = {"num_cpus": threads * ranks if cluster.ray_address else 0, "num_gpus": ranks if on_gpus else 0}
-    return Cluster(cluster, replace(engine, threads=threads), resources, name)
+    address = str(ray.get_runtime_context().gcs_address) if cluster.ray_address else None
+    return Cluster(cluster, replace(engine, threads=threads, ray_address=address), resources, name)

@@ -61,6 +61,7 @@ class Architecture:
     unused: tuple[str, ...] = ()  # patterns of tensors that a checkpoint may hold, but that no pass reads
     transposed: frozenset[str] = frozenset()  # linear layers' weights that are stored as [inputs, outputs]
     model_class: Callable[..., Any] | None = None  # a subclass of `Model`, where blocks alone cannot describe the pass
+    first_layer: int = 0  # the number of `blocks[0]` in the whole model
 
     def renamed(self, name: str) -> str:
         for pattern, ours in self.renames:
@@ -114,3 +115,11 @@ class Architecture:
         """One tensor rank's part, as a narrower model. Only rank 0 reads every tensor, so only it accounts for them."""
         blocks = (BlockConfig(mixer.shard(rank, ranks), mlp.shard(rank, ranks)) for mixer, mlp in self.blocks)
         return replace(self, blocks=tuple(blocks), unused=(".*",) if rank else self.unused)
+
+    def stage(self, layers: range) -> "Architecture":
+        """One pipeline stage's part, as a shallower model."""
+        blocks = list(self.blocks[layers.start : layers.stop])
+        for at, (mixer, feed_forward) in enumerate(blocks):
+            if isinstance(mixer, AttentionConfig) and mixer.kv_from is not None:
+                blocks[at] = BlockConfig(replace(mixer, kv_from=mixer.kv_from - layers.start), feed_forward)
+        return replace(self, blocks=tuple(blocks), first_layer=layers.start)

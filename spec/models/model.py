@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +36,12 @@ Tokens = Tensor | list[int]
 LoraIds = Tensor | list[int] | None  # each row's adapter, or 0 for the base alone
 
 
+class PassResult(NamedTuple):
+    hidden: Tensor
+    aux_states: dict[int, Tensor]
+    unseen_s: float = 0.0  # of the pass's time in other processes, what this one did not spend waiting
+
+
 def load_model(checkpoint: Checkpoint, kernels: Kernels, max_len: int, quantize: str = "none") -> "Model":
     return (checkpoint.architecture.model_class or Model)(checkpoint, kernels, max_len, quantize)
 
@@ -46,6 +53,8 @@ class Model:
     recurrences: list[Recurrence]
     state_slots: int
     can_capture = True  # whether a pass may go in a CUDA graph
+    stages = 1  # so many passes can be under way at once
+    reads_embedding = False  # whether its layers need `begin_pass`
     adapted_embedding: AdaptedEmbedding | None = None
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, max_len: int, quantize: str = "none") -> None:
@@ -79,7 +88,8 @@ class Model:
         loras = LoraSet(adapters, self.checkpoint.name)
         for hook in self.lora_hooks:
             hook(loras)
-        self.adapt_tables(loras)
+        if not self.architecture.first_layer:
+            self.adapt_tables(loras)
         loras.check_all_used()
         self.lora_mapping, self.loras = loras.mapping, {own.module.name: own.info for own in adapters}
 
@@ -149,9 +159,20 @@ class Model:
         states = self.stack(x, x, batch, [layer for layer in aux_layers if layer < last])
         return x, (states | {last: x}) if last in aux_layers else states
 
+    def start(
+        self, tokens: Tokens, batch: Batch, aux_layers: Collection[int] = (), lora_ids: LoraIds = None
+    ) -> Callable[[], PassResult]:
+        """A pass, whose result the caller collects later. Passes are collected in the order in which they started."""
+        return lambda: PassResult(*self(tokens, batch, aux_layers, lora_ids))
+
+    def begin_pass(self, tokens: Tokens, embedded: Tensor) -> None:
+        """For a family whose layers read the tokens too."""
+
     def embed(self, tokens: Tokens) -> Tensor:
         x = self.kernels.gather(Pick(self.embedding, tokens), scale=self.embedding_scale)
-        return self.adapted_embedding(tokens, x) if self.adapted_embedding else x
+        x = self.adapted_embedding(tokens, x) if self.adapted_embedding else x
+        self.begin_pass(tokens, x)
+        return x
 
     def lm_head(self, hidden: Tensor, lora_ids: LoraIds = None) -> Tensor:
         self.use_loras(lora_ids)

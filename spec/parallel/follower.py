@@ -21,6 +21,7 @@ from draftwood.spec.parallel.kv_transfer import PageData
 from draftwood.spec.parallel.page_data import read_pages, write_pages
 from draftwood.spec.parallel.ranks import join_group
 from draftwood.spec.parallel.shard import Shard, ShardModel
+from draftwood.spec.parallel.stage_worker import StageSettings, StageWorker
 from draftwood.spec.runners.cuda_graph.input_buffers import Shape
 from draftwood.spec.utils.channel import Channel
 from draftwood.verify_kernels.backends import load_kernels
@@ -31,16 +32,14 @@ from draftwood.verify_kernels.errors import UnsupportedError
 class Follower:
     graphed: FollowerGraphs  # under the CUDA-graph runner
 
-    def __init__(
-        self, channel: Channel, folder: str, shard: Shard, config: EngineConfig, dtype: torch.dtype, max_len: int
-    ) -> None:
-        self.channel, self.folder, self.shard = channel, folder, shard
+    def __init__(self, channel: Channel, shard: Shard, config: EngineConfig, dtype: torch.dtype, max_len: int) -> None:
+        self.channel, self.shard = channel, shard
         self.kernels = load_kernels(config.backend, config.device, dtype, config.threads)
         with caching_weights(self.kernels):
             self.model = ShardModel(shard, self.kernels, max_len, config.quantize)
 
-    def join(self) -> None:
-        join_group(self.folder, self.shard.rank, self.shard.ranks, self.kernels.device)
+    def join(self, folder: str) -> None:
+        join_group(folder, self.shard.rank, self.shard.ranks, "nccl" if self.kernels.device.type == "cuda" else "gloo")
 
     def leave(self) -> None:
         if hasattr(self, "graphed"):
@@ -84,6 +83,14 @@ class Follower:
         write_pages(self.model.cache, pages, data)
 
 
+class LocalStage(StageWorker):
+    """A pipeline stage on the first one's machine. Once it has joined, its orders come round the ring."""
+
+    def join(self, folder: str) -> None:
+        join_group(folder, self.rank, self.config.pipeline_parallel_size, "gloo")
+        self.serve()
+
+
 def end_with_leader(folder: str) -> None:
     """Rank 0 holds the other end of standard input, which so closes however that process ends."""
     os.read(sys.stdin.fileno(), 1)
@@ -96,7 +103,7 @@ def follow(channel: Channel) -> None:
     folder, *settings = channel.receive()
     threading.Thread(target=end_with_leader, args=(folder,), daemon=True).start()
     try:
-        follower = Follower(channel, folder, *settings)
+        follower = LocalStage(*settings) if isinstance(settings[0], StageSettings) else Follower(channel, *settings)
     except (UserError, UnsupportedError, OSError) as error:
         channel.send(str(error))
         return

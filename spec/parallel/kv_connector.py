@@ -12,6 +12,7 @@ from draftwood.spec.outputs import Output, Step
 from draftwood.spec.parallel.kv_transfer import Export, Exported, Import, KVPayload, PageData
 from draftwood.spec.parallel.leader import MirroredCache
 from draftwood.spec.parallel.page_data import read_pages, write_pages
+from draftwood.spec.parallel.pipeline import PipelineModel
 from draftwood.spec.scheduling.request import ModelInfo, Request
 from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.verify_kernels.batch import PAGE_TOKENS
@@ -33,7 +34,7 @@ class KVConnector:
     def layout(self) -> str:
         """It may change when the draft is replaced."""
         shapes = [(cache.data.dtype, len(cache.data), *cache.data.shape[2:]) for cache in self.engine.caches]
-        return repr((self.info.backend, self.engine.config.tensor_parallel_size, shapes))
+        return repr((self.info.backend, self.engine.config.tensor_parallel_size, self.engine.model.stages, shapes))
 
     @property
     def idle(self) -> bool:
@@ -73,6 +74,8 @@ class KVConnector:
             if isinstance(cache, MirroredCache):
                 cache.ranks.order("read", pages)
                 parts += [channel.receive() for channel in cache.ranks.channels]
+        if isinstance(model := self.engine.model, PipelineModel):
+            parts += model.read_later_pages(pages)
         return KVPayload(self.layout_of(request), parts)
 
     @torch.inference_mode()
@@ -88,6 +91,8 @@ class KVConnector:
                 write_pages(cache, pages, next(parts))
                 for channel in cache.ranks.channels if isinstance(cache, MirroredCache) else []:
                     channel.send(("write", (pages, next(parts))))
+            if isinstance(model := self.engine.model, PipelineModel):
+                model.write_later_pages(pages, list(parts))
             sequence.computed = count * PAGE_TOKENS
             self.pool.publish(sequence, known * PAGE_TOKENS)
         added = len(sequence.pages) - known

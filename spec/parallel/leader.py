@@ -2,35 +2,22 @@
 
 import weakref
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from draftwood.spec.config import EngineConfig
-from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.layers.loader import caching_weights
 from draftwood.spec.models.layers.lora import LoraAdapter
 from draftwood.spec.models.model import LoraIds, Tokens
-from draftwood.spec.parallel.ranks import Ranks
+from draftwood.spec.parallel.ranks import Ranks, rank_configs
 from draftwood.spec.parallel.shard import Shard, ShardModel, check_ranks
-from draftwood.verify_kernels.backends import find_device, load_kernels
+from draftwood.verify_kernels.backends import load_kernels
 from draftwood.verify_kernels.batch import Batch
-from draftwood.verify_kernels.cpu.machine import usable_cores
 from draftwood.verify_kernels.interface import Attention, AttentionSpec, KVCache
-
-
-def rank_configs(config: EngineConfig) -> list[EngineConfig]:
-    """Ranks take neighbouring GPUs, or share out the cores."""
-    ranks = config.tensor_parallel_size
-    first = find_device("cpu" if config.backend == "cpu" and config.device == "auto" else config.device)
-    if first.type == "cpu":
-        return [replace(config, device="cpu", threads=config.threads or max(usable_cores() // ranks, 1))] * ranks
-    if (found := torch.cuda.device_count() - first.index) < ranks:
-        raise UserError(f"tensor_parallel_size is {ranks}, but torch sees only {found} GPUs from {first} on")
-    return [replace(config, device=f"cuda:{first.index + rank}") for rank in range(ranks)]
 
 
 @dataclass
@@ -52,8 +39,8 @@ class LeaderModel(ShardModel):
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dtype, max_len: int) -> None:
         check_ranks(checkpoint, config.tensor_parallel_size)
-        own, *others = rank_configs(config)
-        kernels, self.ranks = load_kernels(own.backend, own.device, dtype, own.threads), Ranks()
+        own, *others = rank_configs(config, config.tensor_parallel_size)
+        kernels, self.ranks = load_kernels(own.backend, own.device, dtype, own.threads), Ranks("tensor rank")
         self.close = weakref.finalize(self, self.ranks.close)
         try:
             for rank, other in enumerate(others, 1):
@@ -61,7 +48,7 @@ class LeaderModel(ShardModel):
             with caching_weights(kernels):
                 shard = Shard.of(checkpoint, 0, config.tensor_parallel_size)
                 super().__init__(shard, kernels, max_len, config.quantize)
-            self.ranks.join(kernels.device)
+            self.ranks.join("nccl" if kernels.device.type == "cuda" else "gloo")
         except BaseException:
             self.close()
             raise

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING
 from weakref import WeakSet
@@ -20,8 +21,11 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
+from draftwood.spec.config import EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.spec.utils.channel import Channel
+from draftwood.verify_kernels.backends import find_device
+from draftwood.verify_kernels.cpu.machine import usable_cores
 
 if TYPE_CHECKING:
     from draftwood.spec.runners.cuda_graph.graphs import Graphs
@@ -32,18 +36,35 @@ SILENCE_S = 120  # a rank that lives but does not answer is given up after this
 LEAVING_S = 10  # a rank that was asked to leave is killed after this
 
 
-def join_group(folder: str, rank: int, ranks: int, device: torch.device) -> None:
+def rank_configs(config: EngineConfig, ranks: int) -> list[EngineConfig]:
+    """Ranks take neighbouring GPUs, or share out the cores."""
+    first = find_device("cpu" if config.backend == "cpu" and config.device == "auto" else config.device)
+    if first.type == "cpu":
+        return [replace(config, device="cpu", threads=config.threads or max(usable_cores() // ranks, 1))] * ranks
+    if (found := torch.cuda.device_count() - first.index) < ranks:
+        name = "tensor" if config.tensor_parallel_size > 1 else "pipeline"
+        raise UserError(f"{name}_parallel_size is {ranks}, but torch sees only {found} GPUs from {first} on")
+    return [replace(config, device=f"cuda:{first.index + rank}") for rank in range(ranks)]
+
+
+def check_group_is_free() -> None:
+    if dist.is_initialized():
+        raise UserError("ranks and stages need torch.distributed to themselves, and this process already uses it")
+
+
+def join_group(folder: str, rank: int, ranks: int, backend: str) -> None:
     """The ranks share a machine, so they meet through a file and listen only on loopback."""
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-    backend, store = "nccl" if device.type == "cuda" else "gloo", dist.FileStore(os.path.join(folder, "store"), ranks)
+    store = dist.FileStore(os.path.join(folder, "store"), ranks)
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timedelta(seconds=SILENCE_S))
 
 
 class Ranks:
-    def __init__(self) -> None:
-        if dist.is_initialized():
-            raise UserError("tensor_parallel_size needs torch.distributed to itself, and this process already uses it")
+    def __init__(self, title: str) -> None:
+        """`title` is what messages call each."""
+        check_group_is_free()
+        self.title = title
         self.folder = tempfile.TemporaryDirectory(prefix="draftwood-ranks-")
         self.processes: list[subprocess.Popen[bytes]] = []
         self.channels: list[Channel] = []
@@ -59,19 +80,19 @@ class Ranks:
         self.channels.append(Channel(ours))
         self.channels[-1].send((self.folder.name, *settings))
 
-    def join(self, device: torch.device) -> None:
+    def join(self, backend: str) -> None:
         for rank, channel in enumerate(self.channels, 1):
             try:
                 failure = channel.receive()
             except (EOFError, ConnectionError):
                 failure = "it ended while loading; is there enough memory?"
             if failure:
-                raise UserError(f"tensor rank {rank}: {failure}")
+                raise UserError(f"{self.title} {rank}: {failure}")
             channel.link.settimeout(SILENCE_S)
         for rank, process in enumerate(self.processes, 1):
             threading.Thread(target=self.watch, args=(rank, process), daemon=True).start()
-        self.order("join")
-        join_group(self.folder.name, 0, len(self.channels) + 1, device)
+        self.order("join", self.folder.name)
+        join_group(self.folder.name, 0, len(self.channels) + 1, backend)
 
     def order(self, method: str, *arguments: object) -> None:
         """Have each call a method of its `Follower`."""
@@ -81,7 +102,7 @@ class Ranks:
     def watch(self, rank: int, process: subprocess.Popen[bytes]) -> None:
         status = process.wait()
         if not self.closed:
-            log.error("tensor rank %d ended with status %d, so rank 0 ends too", rank, status)
+            log.error("%s %d ended with status %d, so the first ends too", self.title, rank, status)
             self.folder.cleanup()
             os._exit(1)  # the main thread may be stuck in a collective
 

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from draftwood.spec.errors import UserError
+from draftwood.spec.models.architecture import Architecture
 from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.models.layers import Layer
 from draftwood.spec.models.layers.lora import LoraSet
@@ -15,12 +16,17 @@ from draftwood.verify_kernels.codes import Stored, Table
 from draftwood.verify_kernels.interface import Kernels, RowOp, Sublayer
 
 
+def most_ranks(architecture: Architecture) -> int:
+    can_share = not (architecture.is_recurrent or architecture.model_class)
+    return min(kv_heads for kv_heads, _ in architecture.kv_layers) if can_share else 1
+
+
 def check_ranks(checkpoint: Checkpoint, ranks: int) -> None:
     architecture = checkpoint.architecture
     if architecture.is_recurrent or architecture.model_class:
         why = "its recurrent layers" if architecture.is_recurrent else "a model of its family"
         raise UserError(f"tensor_parallel_size must be 1 for {checkpoint.name}: ranks cannot share out {why}")
-    if ranks > (most := min(kv_heads for kv_heads, _ in architecture.kv_layers)):
+    if ranks > (most := most_ranks(architecture)):
         raise UserError(f"tensor_parallel_size is {ranks}, but {checkpoint.name} has only {most} KV heads to share out")
 
 
@@ -33,11 +39,11 @@ class Shard(Checkpoint):
     ranks: int
 
     @classmethod
-    def of(cls, whole: Checkpoint, rank: int, ranks: int) -> "Shard":
+    def of(cls, whole: Checkpoint, rank: int, ranks: int, architecture: Architecture | None = None) -> "Shard":
+        """A tensor rank's, unless it is given another part of the architecture."""
         parts = {field.name: getattr(whole, field.name) for field in fields(Checkpoint)}
-        return replace(
-            cls(**parts, whole=whole, rank=rank, ranks=ranks), architecture=whole.architecture.shard(rank, ranks)
-        )
+        parts["architecture"] = architecture or whole.architecture.shard(rank, ranks)
+        return cls(**parts, whole=whole, rank=rank, ranks=ranks)
 
     def weight(self, name: str, *shape: int, expert: int | None = None, transposed: bool = False) -> Stored:
         return self.whole.weight(name, *shape, expert=expert, transposed=transposed)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from draftwood.spec.errors import RequestError
-from draftwood.spec.models.model import Model
+from draftwood.spec.models.model import Model, PassResult
 from draftwood.spec.outputs import Output
 from draftwood.spec.runners.base import Result, RunnerOutput, chunk_result, emit, roots_of, timed, tree_result
 from draftwood.spec.sampling.logits_processors import LogitsProcessors, LogitsRows, process
@@ -24,15 +24,16 @@ from draftwood.spec.speculation.tree import Node, Tree
 from draftwood.verify_kernels.batch import Batch, Rows, slot_of
 from draftwood.verify_kernels.interface import Pick
 
+Collect = Callable[[], tuple[Batch, PassResult, Tensor]]
+
 
 class EagerRunner:
     """In a step, the trees' rows come first."""
 
-    max_in_flight = 1  # it can take any number, but one process gains nothing from more
-
     def __init__(self, model: Model, controller: Controller, draft: DraftModel | None = None) -> None:
         self.model, self.kernels, self.controller = model, model.kernels, controller
         self.processors = LogitsProcessors(model.kernels, model.architecture.vocab_size)
+        self.max_in_flight = model.stages  # it can take any number, but one process gains nothing from more
         self.drafter: ModelDrafter | None = None
         if draft:
             self.set_draft(draft)
@@ -41,14 +42,20 @@ class EagerRunner:
         stage_s: dict[str, float] = {}
         with timed(stage_s, "draft"):
             self.controller.draft(trees := roots_of(plan, self.model), plan.prompt_rows)
-        return partial(self.verify, trees, plan.chunks, stage_s)
+        with timed(stage_s, "forward"):
+            collect = self.start_forward(trees, plan.chunks)
+        return partial(self.verify, trees, plan.chunks, collect, stage_s)
 
     def plans_ahead(self) -> bool:
         return False
 
-    def verify(self, trees: list[Tree], chunks: list[Chunk], stage_s: dict[str, float]) -> RunnerOutput:
+    def verify(
+        self, trees: list[Tree], chunks: list[Chunk], collect: Collect, stage_s: dict[str, float]
+    ) -> RunnerOutput:
         with timed(stage_s, "forward"):
-            batch, hidden, aux_states, logits = self.forward(trees, chunks)
+            batch, (hidden, aux_states, unseen_s), logits = collect()
+        if self.max_in_flight > 1:  # a draft that came in mid-pass may read other layers, and guesses ill for a step
+            aux_states = dict.fromkeys(self.controller.drafter_set.aux_layers, hidden) | aux_states
         with timed(stage_s, "accept"):
             results = self.accept(trees, chunks, hidden, logits)
         if any(tree.recycles for tree in trees):
@@ -56,9 +63,9 @@ class EagerRunner:
                 self.recycle(trees, logits)
         with timed(stage_s, "commit"):
             self.commit(batch, results)
-        return RunnerOutput(results, aux_states, len(hidden), stage_s["forward"], stage_s)
+        return RunnerOutput(results, aux_states, len(hidden), stage_s["forward"] + unseen_s, stage_s)
 
-    def forward(self, trees: list[Tree], chunks: list[Chunk]) -> tuple[Batch, Tensor, dict[int, Tensor], Tensor]:
+    def start_forward(self, trees: list[Tree], chunks: list[Chunk]) -> Collect:
         """The logits are for the trees' rows, and then for the last row of each chunk that ends a prompt."""
         tokens = [node.token for tree in trees for node in tree.nodes]
         rows, sampled_at = [tree.rows() for tree in trees], list(range(len(tokens)))
@@ -69,13 +76,18 @@ class EagerRunner:
             rows.append(Rows.chain(sequence.pages, sequence.computed, count, sequence.state_slot))
             sampled_at += [len(tokens) - 1] * (count == sequence.pending)
         batch = Batch.of(rows, self.kernels.device)
-        hidden, aux_states = self.model(tokens, batch, self.controller.drafter_set.aux_layers, lora_ids)
-        logits = hidden[:0]
-        if sampled_at:
-            sampled = self.kernels.gather(Pick(hidden, sampled_at)) if chunks else hidden
-            logits = self.model.lm_head(sampled, [lora_ids[row] for row in sampled_at])
-        self.kernels.synchronize()
-        return batch, hidden, aux_states, logits
+        started = self.model.start(tokens, batch, self.controller.drafter_set.aux_layers, lora_ids)
+
+        def collect() -> tuple[Batch, PassResult, Tensor]:
+            hidden = (result := started()).hidden
+            logits = hidden[:0]
+            if sampled_at:
+                sampled = self.kernels.gather(Pick(hidden, sampled_at)) if chunks else hidden
+                logits = self.model.lm_head(sampled, [lora_ids[row] for row in sampled_at])
+            self.kernels.synchronize()
+            return batch, result, logits
+
+        return collect
 
     def accept(self, trees: list[Tree], chunks: list[Chunk], hidden: Tensor, logits: Tensor) -> list[Result]:
         results, row = [], 0

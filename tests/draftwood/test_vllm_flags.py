@@ -47,7 +47,10 @@ def parse(monkeypatch):
         ("-sc.model org/head -sc.revision v2", {"draft": "org/head@v2"}),
         ("--speculative-model org/small --num-speculative-tokens 5", {"draft": "org/small"}),
         ("m -q awq_marlin", {"model": "m"}),
-        ("-O3 -pp 1 --trust-remote-code --enable-auto-tool-choice --tool-call-parser hermes m", {"model": "m"}),
+        (
+            "-O3 -pp 1 --trust-remote-code --enable-auto-tool-choice --tool-call-parser hermes m",
+            {"model": "m", "pipeline_parallel_size": 1},
+        ),
     ],
 )
 def test_vllms_flags_set_ours(parse, line, settings):
@@ -64,7 +67,6 @@ def test_several_served_names_may_follow_one_flag_unless_one_of_them_is_the_mode
     ("line", "advice"),
     [
         ("--quantization bitsandbytes", "--quantize int8, int4 or fp8"),
-        ("--pipeline-parallel-size 2", "--tensor-parallel-size"),
         ("--lora-dtype float16", "--dtype"),
         ("""--speculative-config '{"method": "medusa", "model": "a"}'""", "eagle3"),
         ("--speculative-config {method:ngram}", "JSON object"),

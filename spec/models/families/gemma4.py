@@ -128,17 +128,23 @@ class Branches:
 class PerLayerEmbedding:
     """Each layer gates an embedding of its own with the residual stream, and adds the result to that."""
 
-    def __init__(self, config: Any, loader: WeightLoader) -> None:
+    def __init__(self, config: Any, loader: WeightLoader, own: range) -> None:
+        """`own` are the layers that this process runs."""
         kernels, hidden, layers = loader.kernels, config.hidden_size, config.num_hidden_layers
         self.kernels, self.size = kernels, (size := config.hidden_size_per_layer_input)
-        table = loader.tensors.table("model.embed_tokens_per_layer.weight", config.vocab_size, layers * size)
-        self.table = loader.on_device(table)
-        weight = loader.weight(part := Projection.whole("model.per_layer_model_projection", layers * size, hidden))
+        name, shape = "model.embed_tokens_per_layer.weight", (config.vocab_size, layers * size)
+        if len(own) == layers:
+            self.table = loader.on_device(loader.tensors.table(name, *shape))
+        else:
+            columns = widened(loader.tensors.weight(name, *shape)[:, own.start * size : own.stop * size])
+            self.table = columns.to(kernels.device, copy=True, memory_format=torch.contiguous_format)
+        part = Projection.whole("model.per_layer_model_projection", layers * size, hidden).with_outputs(own, size)
+        weight = loader.weight(part)
         self.project = kernels.linear(weight, quantize=loader.scheme(weight, sensitive=True), fp32_output=True)
         loader.adaptable(self.project, part)
         self.norm = loader.norm(norm(config, "model.per_layer_projection_norm", size))
         self.inputs = torch.empty(0)  # [rows, layers, size], for the pass that is running
-        self.layers = [self.layer(config, loader, f"model.layers.{layer}") for layer in range(layers)]
+        self.layers = [self.layer(config, loader, f"model.layers.{layer}") for layer in own]
 
     def layer(self, config: Any, loader: WeightLoader, prefix: str) -> tuple[RowOp, RowOp, RowOp]:
         """The gate is a gated linear layer whose up projection only passes the embedding on."""
@@ -182,17 +188,17 @@ class Gemma4Model(Model):
         super().__init__(checkpoint, kernels, max_len, quantize)
 
     def load(self, loader: WeightLoader) -> None:
-        has_own = getattr(self.config, "hidden_size_per_layer_input", 0)
-        self.per_layer = PerLayerEmbedding(self.config, loader) if has_own else None  # first, as the largest tensor
+        self.reads_embedding = bool(getattr(self.config, "hidden_size_per_layer_input", 0))
+        own = range(first := self.architecture.first_layer, first + self.architecture.layers)
+        # It comes first, as the largest tensor.
+        self.per_layer = PerLayerEmbedding(self.config, loader, own) if self.reads_embedding else None
         super().load(loader)
-        self.scales = [loader.floats(f"model.layers.{layer}.layer_scalar", 1) for layer in range(len(self.layers))]
+        self.scales = [loader.floats(f"model.layers.{layer}.layer_scalar", 1) for layer in own]
 
     def block(self, index: int) -> Block:
         plain = super().block(index)
         return Gemma4Block(plain.mixer, plain.feed_forward, index, self.per_layer, self.scales[index])
 
-    def embed(self, tokens: Tokens) -> Tensor:
-        embedded = super().embed(tokens)
+    def begin_pass(self, tokens: Tokens, embedded: Tensor) -> None:
         if self.per_layer:
             self.per_layer.begin(tokens, embedded)
-        return embedded

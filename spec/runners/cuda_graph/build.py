@@ -1,7 +1,8 @@
 """Putting the CUDA-graph runner together: size its buffers, capture every graph, and time the buckets."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -31,20 +32,24 @@ from draftwood.verify_kernels.batch import Batch, Rows
 PROBED_SEQUENCES = 32  # attention over one sequence is too quick to time beside the weights
 
 
-def graph_runner(
+def graph_runners(
     config: EngineConfig,
     model: Model,
     drafters: Sequence[Drafter],
     draft: DraftModel | None,
     max_len: int,
-    graphed_model: type[GraphedModel],
-) -> GraphRunner:
+    graphed_model: Callable[[Any, InputBuffers, DeviceTreeBuilder | None], GraphedModel],
+) -> list[GraphRunner]:
+    """One for each pass that the model can have under way."""
     device, batch_size = model.kernels.device, batch_bucket(config.max_num_seqs)
     tree_rows = max(batch_size * (config.tree_rows or 1), batch_size + MOST_DRAFTED_ROWS)
     rows = row_bucket((config.max_step_rows or DEFAULT_STEP_ROWS[device.type]) + tree_rows)
-    inputs = InputBuffers(device, batch_size, rows, max_len)
-    builder = DeviceTreeBuilder(draft, inputs, config.tree_width) if draft else None
-    graphed, drafter_set = graphed_model(model, inputs, builder), DrafterSet([*drafters, *filter(None, [builder])])
+    each: list[GraphedModel] = []
+    for _ in range(model.stages):
+        inputs, beside = InputBuffers(device, batch_size, rows, max_len), each[0].tree_builder if each else None
+        builder = DeviceTreeBuilder(draft, inputs, config.tree_width, beside) if draft else None
+        each.append(graphed_model(model, inputs, builder))
+    graphed, drafter_set = each[0], DrafterSet([*drafters, *filter(None, [each[0].tree_builder])])
     aux_layers = frozenset(drafter_set.aux_layers)
 
     def run(rows: int, keys: int, sequences: int) -> None:
@@ -56,12 +61,14 @@ def graph_runner(
 
     if captures(device):
         logging.getLogger("draftwood.progress").info("compiling kernels and capturing CUDA graphs")
-        capture_all(graphed, aux_layers, max_len, tree_rows, bool(drafters))
+        for own in each:
+            capture_all(own, aux_layers, max_len, tree_rows, bool(drafters))
     knots = [1, 16, *(size for size in (*SMALL_ROWS, 1024) if size not in (1, 16) and size <= rows)]
     costs = StepCosts.measure(
         run, max(max_len, 16), knots, work_curve(model.architecture), min(batch_size, PROBED_SEQUENCES)
     )
-    return GraphRunner(graphed, BucketController(drafter_set, costs, config.tree_rows, config.tree_width))
+    controller = BucketController(drafter_set, costs, config.tree_rows, config.tree_width)
+    return [GraphRunner(own, controller) for own in each]
 
 
 def captures(device: torch.device) -> bool:

@@ -9,7 +9,7 @@ from draftwood.spec.runners.cuda_graph.input_buffers import InputBuffers, Shape
 from draftwood.spec.runners.cuda_graph.selection import pick, place_roots
 from draftwood.spec.runners.cuda_graph.tree_builder import DeviceTreeBuilder
 from draftwood.spec.speculation.drafter import RECYCLED_TOKENS
-from draftwood.verify_kernels.batch import MAX_TREE_ROWS
+from draftwood.verify_kernels.batch import MAX_TREE_ROWS, Batch
 from draftwood.verify_kernels.graph_kernels import Walked
 
 
@@ -32,6 +32,9 @@ class GraphedModel:
     def forward(self, shape: Shape, aux_layers: frozenset[int]) -> None:
         self.states |= {layer: torch.zeros_like(self.hidden) for layer in aux_layers - self.states.keys()}
         self.graphs.run(self._forward, shape.batch_size, shape.rows, aux_layers)
+
+    def collect(self) -> None:
+        """After `forward`, have `hidden` and `states` whole. They are already, unless the pass goes on elsewhere."""
 
     def accept(self, shape: Shape) -> None:
         self.graphs.run(self._accept, shape.batch_size, shape.draws, shape.ranks)
@@ -76,8 +79,11 @@ class GraphedModel:
         for cache in self.caches:
             self.kernels.move_paths(cache, sources, targets)
         if self.model.recurrences:
-            self.model.commit_states(batch, on.branches[ends])
+            self._commit_states(batch, on.branches[ends])
         return tokens
+
+    def _commit_states(self, batch: Batch, paths: Tensor) -> None:
+        self.model.commit_states(batch, paths)
 
     def _place_roots(self, batch_size: int) -> None:
         place_roots(self.kernels, self.inputs, batch_size)

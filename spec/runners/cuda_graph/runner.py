@@ -51,7 +51,7 @@ class GraphRunner:
             step = self.latest = self.draft(plan, stage_s)
         with timed(stage_s, "forward"):
             self.queue_forward(step)
-            if not step.ahead:
+            if not step.ahead and self.model.stages == 1:
                 self.queue_draws(step)
         return partial(self.finish, step)
 
@@ -98,6 +98,9 @@ class GraphRunner:
         if step.budget and any(processor.reads_paths for processor in self.processors.needed_by(step.samplers)):
             step.fetched, step.picked = self.inputs.fetch(), Event(self.device)
         self.graphed.forward(step.shape, frozenset(self.drafter_set.aux_layers))
+
+    def keep_states(self, step: InFlightStep) -> None:
+        self.graphed.collect()
         # The next step may overwrite the buffers before the host reads this one, and an observer may keep its states.
         readers = [*self.drafter_set.on_host, *self.drafter_set.observers]
         kept = {layer for reader in readers for layer in reader.aux_layers}
@@ -108,6 +111,7 @@ class GraphRunner:
 
     def queue_draws(self, step: InFlightStep) -> None:
         """The draws, the walks and the commit, the fetch of their results, and then the next step's draft passes."""
+        self.keep_states(step)
         processors = self.processors.needed_by(step.samplers)
         alternatives = [s.request.logprobs for s in step.sequences if s.request.logprobs is not None]
         if step.picked:  # masks are made on the host, from the tree. The device runs the forward pass meanwhile
@@ -120,8 +124,10 @@ class GraphRunner:
         self.drafts = self.draft_ahead(step)
 
     def finish(self, step: InFlightStep) -> RunnerOutput:
-        assert step.ended
         with timed(step.stage_s, "forward"):
+            if not step.ended:  # its pass has gone on in later pipeline stages
+                self.queue_draws(step)
+            assert step.ended
             self.learn()
             step.ended.wait()
         self.waited_until_s, step.finished = time.perf_counter(), True
@@ -147,12 +153,13 @@ class GraphRunner:
         self.step_feedback = step, gains
         return results
 
-    def set_draft(self, draft: DraftModel) -> None:
+    def set_draft(self, draft: DraftModel, beside: DeviceTreeBuilder | None = None) -> None:
         """The graphs hold the old draft's weights, so each is captured again when it is next needed."""
         self.learn()
         Event(self.device).wait()  # for the old draft's passes
-        builder = DeviceTreeBuilder(draft, self.inputs, self.controller.width)
-        self.drafter_set.replace(self.tree_builder, builder)
+        builder = DeviceTreeBuilder(draft, self.inputs, self.controller.width, beside)
+        if not beside:
+            self.drafter_set.replace(self.tree_builder, builder)
         self.tree_builder = self.graphed.tree_builder = builder
         self.graphed.forget_graphs()
         self.drafts = None
@@ -169,7 +176,7 @@ class GraphRunner:
 
     def draft_ahead(self, step: InFlightStep) -> Drafts | None:
         """Queue the passes whose guesses the next step will pick from."""
-        if not (drafter := self.tree_builder) or drafter not in self.drafter_set.drafters:
+        if not (drafter := self.tree_builder) or drafter.listed not in self.drafter_set.drafters:
             return None
         trees, bucket, device = step.proposed, step.shape.batch_size, self.device
         depth = self.controller.choose_depth(trees, bucket, drafter.depths, step.price) if trees else 0
@@ -179,7 +186,7 @@ class GraphRunner:
             self.graphed.draft(bucket, depth)
             return Drafts(drafter.name, depth, bucket, self.last_indices, began, Event(device)) if depth else None
         except Exception as error:
-            self.drafter_set.drop(drafter, error)
+            self.drafter_set.drop(drafter.listed, error)
             return None
 
     def learn(self) -> None:

@@ -18,8 +18,12 @@ DEEPEST = 12
 
 
 class DeviceTreeBuilder(Observer):
-    def __init__(self, model: DraftModel, inputs: InputBuffers, width: int) -> None:
+    def __init__(
+        self, model: DraftModel, inputs: InputBuffers, width: int, beside: "DeviceTreeBuilder | None" = None
+    ) -> None:
+        """One `beside` another builds for other steps in flight. The first stands for both in the `DrafterSet`."""
         assert model.kernels.graphs
+        self.listed: DeviceTreeBuilder = beside or self
         self.model, self.kernels, self.name, self.aux_layers = model, model.kernels.graphs, model.name, model.aux_layers
         self.inputs, self.width = inputs, min(width, GUESSES)
         self.depths = min(DEEPEST, (MAX_TREE_ROWS - 1) // self.width + 1, model.max_depth)
@@ -27,7 +31,7 @@ class DeviceTreeBuilder(Observer):
         shape = (batch_size, self.depths, GUESSES if width > 1 else 1)
         ints = dict.fromkeys(("tokens", "names", "parents"), shape)
         self.guesses = PackedBuffer(device, ints, dict.fromkeys(("path_prob", "confidence"), shape))
-        self.tokens = upload(model.vocabulary.tokens, device)  # of each logit
+        self.tokens: Tensor = beside.tokens if beside else upload(model.vocabulary.tokens, device)  # of each logit
         branches, parent_rows, *self.columns = (inputs.pages.new_zeros(batch_size * self.width) for _ in range(7))
         self.beam = Beam(
             *(inputs.next_roots, inputs.next_tokens, on.capacity, on.draws, on.calibration_table, self.tokens),

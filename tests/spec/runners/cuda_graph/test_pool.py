@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from draftwood.spec.build import GB, pool_sizes
 from draftwood.spec.config import EngineConfig
+from draftwood.spec.scheduling.pool_size import GB, pool_sizes
 
 PAGE_BYTES = 2 << 20  # of an 8B model
 

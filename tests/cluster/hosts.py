@@ -1,0 +1,123 @@
+"""Test hosts in network namespaces of our own making. They hang on a bridge that leads nowhere else."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from draftwood.server.cluster.launch import LOCAL_ENVIRONMENT
+from tests.server.running import ROOT, wait_until
+
+SUBNET = "10.77.0"
+
+
+def run(*command):
+    subprocess.run(list(map(str, command)), check=True, stdin=subprocess.DEVNULL)
+
+
+class Host:
+    def __init__(self, name, number):
+        self.name, self.address, self.port = f"{name}-{number}", f"{SUBNET}.{number + 1}", f"port{number}"
+        self.enter = ["ip", "netns", "exec", self.name]
+
+    def processes(self, word=""):
+        listed = subprocess.run(["ip", "netns", "pids", self.name], capture_output=True, text=True).stdout
+        found = []
+        for pid in listed.split():
+            with suppress(psutil.NoSuchProcess):
+                process = psutil.Process(int(pid))
+                found += [process] * (word in " ".join(process.cmdline()))
+        return found
+
+    @contextmanager
+    def entered(self):
+        """This thread is on the host, and so is whatever it starts."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self.name}") as away:
+            assert libc.setns(away.fileno(), 0) == 0
+            try:
+                yield
+            finally:
+                assert libc.setns(home.fileno(), 0) == 0
+
+    def remove(self):
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        subprocess.run(["ip", "netns", "delete", self.name], stderr=subprocess.DEVNULL)
+
+
+class Network:
+    def __init__(self, count, folder):
+        name = f"draftwood-{os.getpid()}"
+        self.switch, self.hosts, self.folder = Host(name, 99), [Host(name, n) for n in range(count)], folder
+
+    def ip(self, words):
+        run("ip", "-n", self.switch.name, *words.split())
+
+    def build(self):
+        self.ip("link add hub up type bridge")
+        for host in self.hosts:
+            run("ip", "netns", "add", host.name)
+            self.ip(f"link add {host.port} up master hub type veth peer name eth0 netns {host.name}")
+            for words in ("link set lo up", "link set eth0 up", f"address add {host.address}/24 dev eth0"):
+                run("ip", "-n", host.name, *words.split())
+            run("ip", "-n", host.name, "route", "add", "default", "dev", "eth0")  # by which Ray finds its address
+
+    def start_ray(self, cpus):
+        """On every host, with the first as its head. As in `start_local_ray`, it is kept from probing for a cloud."""
+        Path(self.folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        address, own = f"{self.hosts[0].address}:6379", {"HOME": self.folder, "PYTHONPATH": str(ROOT)}
+        settings = {name: value for name, value in LOCAL_ENVIRONMENT.items() if "OSX_CLUSTER" not in name}
+        head = ["--head", "--port=6379", "--include-dashboard=false", f"--temp-dir={self.folder}/ray"]
+        for host in self.hosts:
+            flags = head if host is self.hosts[0] else [f"--address={address}"]
+            flags += [f"--node-ip-address={host.address}", f"--num-cpus={cpus}", '--resources={"TPU": 0}']
+            command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--object-store-memory=100000000", *flags]
+            subprocess.run([*host.enter, *command], check=True, env=os.environ | settings | own)
+        return address
+
+    @contextmanager
+    def cut(self, host):
+        """Packets vanish, and neither side is told."""
+        self.ip(f"link set {host.port} nomaster")
+        try:
+            yield
+        finally:
+            self.ip(f"link set {host.port} master hub")
+
+    def delay(self, host, ms):
+        """Each way, through VDE's wirefilter, since not every kernel has netem."""
+        near, far, side, socket = (f"{host.port}-{word}" for word in ("near", "far", "side", "vde"))
+        self.ip(f"link add {side} up type bridge")
+        self.ip(f"link set {host.port} master {side}")
+        for tap, bridge in ((near, side), (far, "hub")):
+            self.ip(f"tuntap add {tap} mode tap")
+            self.ip(f"link set {tap} up master {bridge}")
+        quiet, socket = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}, Path(self.folder, socket)
+        subprocess.Popen([*self.switch.enter, "vde_switch", "--hub", "-t", near, "-s", socket], stdin=-1, **quiet)
+        wait_until((socket / "ctl").exists)
+        self.wire = subprocess.Popen(
+            [*self.switch.enter, "wirefilter", "-v", f"{socket}:tap://{far}", "-d", str(ms)], stdin=-1, **quiet
+        )
+
+
+@contextmanager
+def network(count):
+    with tempfile.TemporaryDirectory() as folder:
+        net = Network(count, folder)
+        if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", net.switch.name]).returncode:
+            pytest.skip("needs iproute2, and the right to make network namespaces")
+        try:
+            net.build()
+            yield net
+        finally:
+            for host in (*net.hosts, net.switch):
+                host.remove()

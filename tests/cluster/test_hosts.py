@@ -1,0 +1,73 @@
+"""Stages, replicas and a prefill pool on two hosts, with a network between them."""
+
+import time
+
+import pytest
+
+from tests.cluster.fleets import body, stream_all
+from tests.cluster.hosts import network
+from tests.server.running import serve, wait_until
+
+LONG = [body(n, max_tokens=400) for n in range(3)]
+MIXED = [body(n, prompt_tokens=length) for n, length in enumerate([20, 100, 333, 700])]
+
+
+@pytest.fixture(scope="module")
+def expected(single):
+    return {"long": stream_all(single, LONG), "mixed": stream_all(single, MIXED)}
+
+
+@pytest.fixture(scope="module")
+def net(expected):
+    with network(2) as net, net.hosts[0].entered():
+        net.address = net.start_ray(cpus=2)
+        yield net
+
+
+def in_mid_stream(server, act):
+    tokens = server.metric("vllm:generation_tokens_total")
+
+    def meanwhile():
+        wait_until(lambda: server.metric("vllm:generation_tokens_total") > tokens + 15)
+        act()
+        assert server.metric("vllm:generation_tokens_total") < tokens + 1200, "the streams had ended"
+
+    return stream_all(server, LONG, meanwhile)
+
+
+def stop(server):
+    server.process.terminate()
+    assert server.process.wait() == 0
+
+
+def test_stages_outlive_a_kill_and_a_cut_link(net, engine_flags, expected):
+    far = net.hosts[1]
+
+    def cut():
+        with net.cut(far):
+            time.sleep(30)
+
+    with serve(*engine_flags, "-pp", 2, "--ray-address", net.address) as server:
+        assert stream_all(server, MIXED) == expected["mixed"]
+        [stage] = far.processes("StageActor")
+        assert in_mid_stream(server, stage.kill) == expected["long"]
+        assert server.metric("draftwood:engine_restarts_total") == 1
+        assert in_mid_stream(server, cut) == expected["long"]
+        stop(server)
+    wait_until(lambda: not far.processes("StageActor"))
+
+
+def test_a_prefill_pool_of_stages_hands_over_every_stages_pages(net, engine_flags, expected):
+    flags = ["-pp", 2, "--prefill-replicas", 1, "--prefill-min-tokens", 100, "--ray-address", net.address]
+    with serve(*engine_flags, *flags) as server:
+        assert stream_all(server, MIXED) == expected["mixed"]
+        assert server.metric("draftwood:transferred_tokens_total") == 96 + 320 + 688
+        stop(server)
+
+
+def test_streams_of_a_replica_on_another_host_carry_on_when_it_dies(net, engine_flags, expected):
+    with serve(*engine_flags, "--replicas", 2, "--threads", 2, "--ray-address", net.address) as server:
+        wait_until(lambda: len(server.http.get("/draft").json()["replicas"]) == 2)
+        [replica] = net.hosts[1].processes(":decode")
+        assert in_mid_stream(server, replica.kill) == expected["long"]
+        stop(server)
