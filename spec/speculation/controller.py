@@ -53,7 +53,7 @@ class SizeTrials:
         if self.was_run and self.costs.last_ratio > 1.4:  # a slow timing corrects the costs by little, so repeat it
             self.due = self.costs.timings + SHORTEST_TRIAL_GAP
         elif self.was_run:
-            self.gap = SHORTEST_TRIAL_GAP if self.costs.last_ratio < 0.77 else min(1.5 * self.gap, LONGEST_TRIAL_GAP)
+            self.gap = SHORTEST_TRIAL_GAP if self.costs.last_ratio < 0.87 else min(1.5 * self.gap, LONGEST_TRIAL_GAP)
             self.due, self.factor = self.costs.timings + self.gap, next(self.factors)
         self.was_run = False
         if self.costs.timings < self.due:
@@ -195,7 +195,9 @@ class Controller:
                     node.child(token).proposals[name] = confidence
         if drafter.costly:
             key, took_s = pass_kind(name, nodes), time.perf_counter() - start_s
-            known_s = self.pass_s[key] or min(took_s / 2, FIRST_PASS_SHARE * self.timed_beside_s)
+            if not (known_s := self.pass_s[key]):  # a first timing may hold a stall, so a pass at one root bounds it
+                root_s = self.pass_s[pass_kind(name, [nodes[0].tree.root])]
+                known_s = min(took_s, 2 * root_s) or min(took_s / 2, FIRST_PASS_SHARE * self.timed_beside_s)
             self.pass_s[key] = known_s + 0.2 * (min(took_s, 2 * known_s) - known_s)
 
     def worth_a_pass(self, drafter: Drafter, nodes: list[Node], price: float) -> list[Node]:
@@ -205,10 +207,10 @@ class Controller:
             covered = max((max(child.proposals.values()) for child in node.children.values()), default=0.0)
             hit_rate = hit_rates[hit_kind(name, node)]
             if (gain := node.path_prob * 0.8 * hit_rate * (1 - covered**2) - node.tree.floor) > 0:
-                gains[node] = gain
+                gains[node] = gain if node.skipped else gain * drafter.pass_worth  # guesses below a run lead less far
 
         def profit(chosen: list[Node]) -> float:
-            return drafter.pass_worth * sum(map(gains.__getitem__, chosen)) - price * pass_s[pass_kind(name, chosen)]
+            return sum(map(gains.__getitem__, chosen)) - price * pass_s[pass_kind(name, chosen)]
 
         best = max([], [node for node in gains if not node.skipped], list(gains), key=profit)
         if len(best) < len(gains):
