@@ -8,6 +8,7 @@ from draftwood.drafts.model_free.grammar import GrammarDrafter
 from draftwood.drafts.model_free.lookup import LookupDrafter
 from draftwood.drafts.model_free.memory import MemoryDrafter
 from draftwood.drafts.model_free.ngram import PredictionDrafter
+from draftwood.drafts.model_free.prior import load_prior
 from draftwood.drafts.swap import with_lookup
 from draftwood.spec.build import assemble, context_length
 from draftwood.spec.config import EngineConfig
@@ -41,7 +42,7 @@ def build_engine(config: EngineConfig) -> Engine:
 
 
 def lookup_drafter(target: Model) -> LookupDrafter:
-    return LookupDrafter()
+    return LookupDrafter(load_prior(target.checkpoint.tokenizer_snapshot, target.architecture.vocab_size))
 
 
 def attach_drafters(config: EngineConfig, target: Model) -> Engine:
