@@ -28,7 +28,7 @@ TOPICS = ("tides", "a railway", "inflation", "bees", "a library", "volcanoes", "
 
 def save_adapter(folder: Path, index: int, base: Checkpoint, rank: int, alpha: float) -> None:
     weights = random_lora(index, base.architecture, rank).weights
-    modules = {name.removesuffix(".weight"): pair for name, pair in weights.items()}
+    modules = {name.removesuffix(".weight"): (a, b) for name, (a, b, _) in weights.items()}
     settings = {"peft_type": "LORA", "base_model_name_or_path": base.name, "target_modules": list(modules)}
     folder.mkdir()
     (folder / "adapter_config.json").write_text(json.dumps(settings | {"r": rank, "lora_alpha": alpha}))

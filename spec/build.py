@@ -116,8 +116,8 @@ def step_costs(config: EngineConfig, model: Model, max_len: int) -> StepCosts:
     )
     settings = config.quantize, config.dtype, config.kv_cache_dtype, config.tensor_parallel_size, config.max_model_len
     if saved := cache.read(name := entry_name("costs", ascii([about, settings]).encode())):
-        curve, *key_prices = json.loads(saved)
-        costs, start_s = StepCosts(dict(curve), *key_prices, work=work), time.perf_counter()
+        curve, key_s, row_key_s = json.loads(saved)
+        costs, start_s = StepCosts(dict(curve), key_s, row_key_s, work), time.perf_counter()
         dummy_pass(model, rows := secrets.choice(CHECKED_ROWS), 0)
         if QUICKER * (time.perf_counter() - start_s) > costs.seconds(rows):
             return costs

@@ -54,7 +54,8 @@ def read_lora_modules(given: object) -> list[LoraModule]:
         case list() | tuple():
             return [module for each in given for module in read_lora_modules(each)]
         case {"name": name, "path": path, **rest} if rest.keys() <= {"base_model_name"}:
-            return [LoraModule(name, path_text(path), rest.get("base_model_name"))]
+            base: Any = rest.get("base_model_name")
+            return [LoraModule(name, path_text(path), base)]
         case Mapping() if not given.keys() & {"name", "path"}:
             return [LoraModule(name, path_text(path)) for name, path in given.items()]
     raise UserError(f'lora_modules takes NAME=PATH or {{"name": NAME, "path": PATH}}, not {given!r}')

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ class BlockModel(DraftModel):
         self.convolutions = [[Convolution(each, loader) for each in layer] for layer in draft.convolutions]
         changes: dict[str, Any] = {"norm": None} if self.convolutions else {}  # those have the norms
         self.mixers = [replace(mixer, **changes).load(loader) for mixer in mixers]
-        self.feed_forwards = [replace(block.feed_forward, **changes).load(loader) for block in shape.blocks]
+        self.feed_forwards = [replace(cast(Any, mlp), **changes).load(loader) for _, mlp in shape.blocks]
         self.embedding = target.embedding
         if weights.has(f"{shape.embedding}.weight"):
             self.embedding = weights.embedding().to(self.kernels.device, self.kernels.dtype)

@@ -20,7 +20,8 @@ ERROR_STEPS = 10  # GGUF's types are off by 2 or 3 parts in 2 ** bits, and by 6 
 def sketch(target: Checkpoint) -> str:
     """A digest of the norms, the embedding's bits a weight (0 for floats), and some of its weights."""
     base, shape = target.base, target.base.architecture
-    norms = [base.last_norm(), *(base.tensor(name).float() for mixer, _ in shape.blocks if (name := mixer.norm.weight))]
+    names = (mixer.norm.weight for mixer, _ in shape.blocks if mixer.norm)
+    norms = [base.last_norm(), *(base.tensor(name).float() for name in names if name)]
     digest = hashlib.sha256(torch.cat(norms).bfloat16().view(torch.uint8).numpy().tobytes()).hexdigest()[:16]
     table, places = base.token_table(), torch.arange(SAMPLED_WEIGHTS)
     weights = widened(table[places * len(table) // SAMPLED_WEIGHTS])[places, places * 37 % shape.hidden_size]

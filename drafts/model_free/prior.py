@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,7 +87,7 @@ def count_ngrams(texts: Iterable[list[int]], vocab_size: int) -> bytearray:
     tokens[tokens >= vocab_size] = -1
     # Each place in the text that still has a context of this length, and that context's number among those.
     places = np.flatnonzero(tokens >= 0)
-    owners, labels, levels = np.zeros_like(places), np.zeros(1, np.int64), []
+    owners, labels, levels = np.zeros_like(places), np.zeros(1, np.int64), list[Any]()
     for length in range(1, LONGEST_CONTEXT + 2):
         totals, *followers = count_followers(owners, tokens[places], text_of[places], len(labels), vocab_size)
         # A longer context can only say the same as one that was seen once.
@@ -96,17 +97,17 @@ def count_ngrams(texts: Iterable[list[int]], vocab_size: int) -> bytearray:
         levels.append((labels, np.bincount(longer // vocab_size, minlength=len(labels)), *followers))
         if not len(labels := longer % vocab_size):
             break
-    labels, children, counts, backoff, followers, shares = map(np.concatenate, zip(*levels, strict=True))
-    ints = [len(labels), len(followers)], labels, [0], [1], 1 + children.cumsum(), [0], counts.cumsum()
+    labels, children, counts, backoff, following, shares = map(np.concatenate, zip(*levels, strict=True))
+    ints = [len(labels), len(following)], labels, [0], [1], 1 + children.cumsum(), [0], counts.cumsum()
     table = bytearray(np.concatenate(ints, dtype=np.int32, casting="unsafe"))
-    for row, dtype in ((np.append(backoff, 0), np.float32), (followers, np.int32), (shares, np.float32)):
+    for row, dtype in ((np.append(backoff, 0), np.float32), (following, np.int32), (shares, np.float32)):
         table += row.astype(dtype).data
     return table
 
 
 def count_followers(
     owners: Ints, tokens: NDArray[np.int32], text_of: NDArray[np.int32], contexts: int, vocab_size: int
-) -> tuple[NDArray[np.generic], ...]:
+) -> tuple[NDArray[Any], ...]:
     """For each context: its count, how many followers it keeps, and its backoff. Then those followers, and shares.
 
     An n-gram counts once in each text, so that a text which repeats itself does not outweigh the others.

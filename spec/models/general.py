@@ -269,7 +269,8 @@ class GeneralModel(Model):
         """The output layer is among the swapped ones. As in peft, an embedding's own scale applies to its update."""
         table = self.model.get_input_embeddings()
         scale = float(getattr(table, "embed_scale", 1.0))
-        if adapted := loras.embedding(self.kernels, self.architecture.embedding, *table.weight.shape, scale):
+        vocab_size, width = table.weight.shape
+        if adapted := loras.embedding(self.kernels, self.architecture.embedding, vocab_size, width, scale):
             table.register_forward_hook(lambda _, ids, x: adapted(ids[0][0], x[0].float())[None].to(x.dtype))
 
     def allocate(self, pages: int, kv_dtype: str = "auto", state_slots: int = 1) -> None:

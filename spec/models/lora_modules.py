@@ -35,8 +35,8 @@ def read_lora(index: int, module: LoraModule, config: EngineConfig, base: Checkp
         raise module.cannot_share(why)
     trained_on = str(settings.get("base_model_name_or_path") or base.name)
     adapter = read_adapter(folder := find(module.path, pickles=True), f"{name}, of {trained_on}", base)
-    if why := beyond_lora(adapter, base):
-        raise module.cannot_share(why)
+    if more := beyond_lora(adapter, base):
+        raise module.cannot_share(more)
     rank = max(lora.b.shape[-1] for lora in adapter.loras.values())
     if rank > (config.max_lora_rank or rank):
         raise UserError(f"the adapter {name} has the rank {rank}, but max_lora_rank is {config.max_lora_rank}")
@@ -50,8 +50,9 @@ def read_lora(index: int, module: LoraModule, config: EngineConfig, base: Checkp
     vocab_size, digest = base.architecture.vocab_size, hashlib.blake2b(ascii(name).encode(), digest_size=16)
     weights = {key: (lora.a, lora.b, lora.scale) for key, lora in sorted(adapter.loras.items())}
     for key, (a, b, scale) in weights.items():
-        for part in (f"{key} {scale}".encode(), *(own.contiguous().view(torch.uint8).numpy() for own in (a, b))):
-            digest.update(part)
+        digest.update(f"{key} {scale}".encode())
+        for own in (a, b):
+            digest.update(own.contiguous().view(torch.uint8).numpy().data)
     eos_tokens = frozenset(token for token in generation.eos_tokens if 0 <= token < vocab_size)
     info = LoraInfo(index, digest.hexdigest(), eos_tokens, generation.defaults(vocab_size))
     return LoraAdapter(module, trained_on, weights, info)

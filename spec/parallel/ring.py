@@ -60,7 +60,7 @@ class Ring:
 
         buffer.seek(HEADER.size)
         pickler = pickle.Pickler(buffer, pickle.HIGHEST_PROTOCOL)
-        pickler.persistent_id = place  # type: ignore[method-assign, assignment]
+        pickler.persistent_id = place  # type: ignore[method-assign]
         pickler.dump(message)
         whole = buffer.getbuffer()
         body, self.sent = whole[HEADER.size :], self.sent + 1
@@ -95,7 +95,7 @@ class Ring:
         if not hmac.compare_digest(HEADER.unpack_from(whole)[0], self.signature(self.before, self.received, body)):
             raise RingError(f"a message in the place of pipeline stage {self.before}'s is not from this group")
         unpickler = pickle.Unpickler(io.BytesIO(body))
-        unpickler.persistent_load = self.tensor_at  # type: ignore[method-assign, assignment]
+        unpickler.persistent_load = self.tensor_at  # type: ignore[method-assign]
         return unpickler.load()
 
     def tensor_at(self, place: Any) -> Tensor:

@@ -151,7 +151,7 @@ class Header:
             kind = f"of GGUF version {version}" if version & 0xFFFF else "big-endian"
             raise UserError(f"{self.path} is {kind}, which is not supported")
         keys = {self.string(): self.value(*self.numbers("I")) for _ in range(key_count)}
-        entries = [
+        entries: list[tuple[Any, ...]] = [
             (self.string(), self.numbers(f"{self.numbers('I')[0]}Q")[::-1], *self.numbers("IQ"))
             for _ in range(tensor_count)
         ]

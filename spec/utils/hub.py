@@ -111,8 +111,8 @@ def check_hub_name(name: str, path: Path) -> None:
     if path.is_file():
         raise UserError(f"{name} is a file; name a GGUF file, or the folder that holds config.json and the weights")
     if link := re.match(r"(?:https?://|hf://)?(?:(?:huggingface|hf)\.co/|(?<=hf://))([\w.-]+/[\w.-]+)", name):
-        tag = re.search(r"(?:/(?=[^/]+\.gguf)|:)([\w.-]+)(\?.*)?$", name[link.end() :])
-        raise UserError(f"{name} is a link; pass the name in it, {link[1]}{f':{tag[1]}' if tag else ''}")
+        end = re.search(r"(?:/(?=[^/]+\.gguf)|:)([\w.-]+)(\?.*)?$", name[link.end() :])
+        raise UserError(f"{name} is a link; pass the name in it, {link[1]}{f':{end[1]}' if end else ''}")
     place, tag = without_tag(name)
     if place.lower().endswith(".gguf"):
         raise UserError(f"there is no file {name!r}; a file on the hub is org/name:file.gguf")

@@ -88,8 +88,8 @@ class SettingsReader:
         for key, value in self.keys.items():
             if key not in self.read and not HARMLESS.fullmatch(key) and value != ASSUMED.get(key, 0):
                 raise self.unsupported(key)
-        if key := next((key for key in self.file.keys if ".hadamard." in key), None):
-            raise UserError(f"it sets {key}: its weights are rotated, which is not supported")
+        if rotation := next((key for key in self.file.keys if ".hadamard." in key), None):
+            raise UserError(f"it sets {rotation}: its weights are rotated, which is not supported")
 
     def has(self, tensor: str) -> bool:
         return any(f"blk.{layer}.{tensor}" in self.tensors for layer in self.layers)
