@@ -6,6 +6,7 @@ import torch
 
 from draftwood.drafts.files.card import shipped_draft
 from draftwood.drafts.loader import draft_inside, read_trainable
+from draftwood.drafts.model_free.prior import load_prior
 from draftwood.training.data.shards import Entry
 from draftwood.training.fitting.judge import LEAST_GAIN, Guesser, judge
 from draftwood.training.start.student import Student
@@ -21,10 +22,12 @@ class Verdict(NamedTuple):
 
 def compare_with_auto(student: Student, held_out: list[Entry], device: torch.device) -> Verdict:
     """Both sides draft beside lookup, as they would while serving."""
-    target, ours = student.target, judge(held_out, student.guesser).tokens_per_step
+    target = student.target
+    prior = load_prior(target.tokenizer_snapshot, target.architecture.vocab_size)
+    ours = judge(held_out, student.guesser, prior=prior).tokens_per_step
     shipped = read_trainable(folder, target) if (folder := shipped_draft(target)) else None
     rival = shipped if shipped and shipped.aux_layers == student.start.aux_layers else None
-    theirs = judge(held_out, Guesser.of(rival, target, device) if rival else None).tokens_per_step
+    theirs = judge(held_out, Guesser.of(rival, target, device) if rival else None, prior=prior).tokens_per_step
     figures = f"{ours:.2f} against {theirs:.2f} tokens a step on {len(held_out)} held-out answers"
     if rival:
         loses = ours < LEVEL * theirs

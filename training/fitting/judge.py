@@ -2,15 +2,17 @@
 
 import statistics
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftwood.drafts.model_free.ngram import LONGEST_MATCH, continuations, spell
+from draftwood.drafts.model_free.lookup import LookupDrafter
+from draftwood.drafts.model_free.prior import Prior
 from draftwood.drafts.trainable import Depth, TrainableDraft, Unrolled
 from draftwood.spec.models.checkpoint import Checkpoint
+from draftwood.spec.speculation.tree import Tree
 from draftwood.training.data.batches import collate
 from draftwood.training.data.shards import Entry, Example, read_example
 
@@ -55,7 +57,7 @@ class Score(NamedTuple):
         return {"by_depth": [round(share, 3) for share in self.by_depth], "chain_tokens": round(self.chain_tokens, 2)}
 
 
-def judge(entries: Iterable[Entry], guesser: Guesser | None, lookup: bool = True) -> Score:
+def judge(entries: Iterable[Entry], guesser: Guesser | None, lookup: bool = True, prior: Prior | None = None) -> Score:
     """With `lookup`, its guesses count too, as in serving: a draft that finds only what lookup does gains nothing."""
     right, guesses = torch.zeros(2, DEPTHS)
     tokens, steps = 0, []
@@ -63,7 +65,7 @@ def judge(entries: Iterable[Entry], guesser: Guesser | None, lookup: bool = True
         labels = example.label_ids[1:, 0]  # the answer's first token comes with the prompt, and is never guessed
         # A sampled or given answer may leave the target's first choice, and then a chain cannot be followed further.
         followed = example.tokens[-len(labels) :] == labels
-        hits = (copied(example) == labels if lookup else torch.zeros_like(followed)).repeat(DEPTHS, 1)
+        hits = (looked_up(example, prior) == labels if lookup else torch.zeros_like(followed)).repeat(DEPTHS, 1)
         if guesser:
             add_guesses(hits, guesser, example, followed)
         reached = torch.ones_like(followed)
@@ -85,12 +87,21 @@ def count_steps(runs: list[int]) -> int:
     return steps
 
 
-def copied(example: Example) -> Tensor:
-    """Lookup's first guess at each token of the answer after the first, or -1."""
-    text, guesses = spell(example.tokens.tolist()), []
-    for at in range(len(text) - len(example.label_ids) + 1, len(text)):
-        proposals = continuations(text[:at], text[max(0, at - LONGEST_MATCH) : at])
+class Replayed:
+    """All that lookup reads of a sequence."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+
+
+def looked_up(example: Example, prior: Prior | None) -> Tensor:
+    """Lookup's first guess at each token of the answer after the first, or -1. It has no rejected rows to recycle."""
+    tokens, first = example.tokens.tolist(), len(example.tokens) - len(example.label_ids) + 1
+    lookup, sequence, guesses = LookupDrafter(prior), cast(Any, Replayed(tokens[:first])), []
+    for token in tokens[first:]:
+        proposals = lookup.propose(Tree(sequence).root)
         guesses.append(max(proposals, key=lambda proposal: proposal.confidence).token if proposals else -1)
+        sequence.tokens.append(token)
     return torch.tensor(guesses)
 
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from draftwood.drafts.model_free.prior import Prior, count_ngrams
 from draftwood.drafts.trainable import Depth
 from draftwood.training.data.shards import Example, read_header, write_shard
 from draftwood.training.fitting.judge import Guesser, Score, judge
@@ -36,6 +37,11 @@ def test_replayed_lookup_takes_the_steps_that_it_would_by_hand(answer):
     assert judge(answer([1, 2], [3, 4, 5, 6]), None).steps == [3]
     assert judge(answer([1, 2, 3, 4], [1, 2, 3, 4, 9, 8]), None).steps == [2]  # 2 3 4 are copied, 9 and 8 drawn
     assert judge(answer([1, 1], [1] * 20), None).steps == [4]  # a step gains at most 6
+
+
+def test_what_the_prior_knows_counts_for_lookup(answer):
+    text = list(range(10, 30))
+    assert judge(answer([1, 2], text), None, prior=Prior(count_ngrams([text] * 3, 50))).chain_tokens == 6
 
 
 def test_a_draft_and_lookup_carry_on_one_anothers_chains(answer):
