@@ -102,7 +102,8 @@ def experts_error(
 
     def run(on: Kernels, scheme: str) -> Tensor:
         layer = on.experts(spec, on.linear(router, fp32_output=True), weights, scheme)
-        layer.add_loras(LoraMapping(len(ranks), ids.to(on.device)), *loras)
+        if ranks:
+            layer.add_loras(LoraMapping(len(ranks), ids.to(on.device)), *loras)
         return layer(x.to(on.device))
 
     return relative_error(run(kernels, quantize), run(REFERENCE, "none"))

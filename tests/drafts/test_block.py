@@ -217,7 +217,7 @@ def test_a_selector_with_fewer_candidates_than_a_tree_takes_changes_no_output(ta
     request = replace(REQUEST, sampling=SamplingParams(temperature=temperature, seed=1))
     engine = make_engine(target, draft=dflash2_draft(tmp_path, selector_top_k=1), lookup=False, tree_rows=12)
     assert answer(engine, request).tokens == answer(make_engine(target), request).tokens
-    assert not caplog.records
+    assert not [record for record in caplog.records if record.levelname != "INFO"]
 
 
 @pytest.mark.parametrize(

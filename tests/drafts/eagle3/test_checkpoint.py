@@ -235,8 +235,8 @@ def test_damaged_and_newer_drafts_are_refused(draft):
     (draft / "head.safetensors").write_bytes((draft / "head.safetensors").read_bytes()[:5000])
     with pytest.raises(UserError, match="damaged"):
         load_head(draft)
-    edit(draft / "card.json", format_version=3)
-    with pytest.raises(UserError, match="format version 3"):
+    edit(draft / "card.json", format_version=4)
+    with pytest.raises(UserError, match="format version 4"):
         load_head(draft)
 
 

@@ -6,11 +6,12 @@ import pytest
 
 from draftwood.spec.runners.cuda_graph.runner import GraphRunner
 from draftwood.spec.scheduling.request import Request
-from tests.adapters import lora_modules
 from tests.engines import drive, make_engine
 from tests.spec.runners.cuda_graph.conftest import ON_GPU
 from tests.spec.runners.cuda_graph.test_runner import PROMPT, assert_same, expect, knowing
 from tests.verify_kernels.triton.marks import slow
+
+lora_modules = pytest.importorskip("tests.adapters", reason="needs peft").lora_modules
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, about the tables
 
