@@ -41,7 +41,7 @@ def fields(kind, less=bodies.Generation):
         ("`/tokenize`", fields(bodies.TokenizeBody, bodies.Body)),
         ("Responses", fields(ResponsesBody)),
         ("Messages", fields(MessagesBody) | {"max_tokens"}),
-        ("Options", (fields(PromptBody) | fields(bodies.ChatBody)) - NOT_OPTIONS),
+        ("Options", (fields(PromptBody) | fields(bodies.ChatBody)) - NOT_OPTIONS | {"model"}),
         (
             "Completion",
             {f.name for f in dataclasses.fields(Completion)}
