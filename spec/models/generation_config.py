@@ -20,7 +20,7 @@ UNSUPPORTED = {
     for neutral, keys in {
         1: "encoder_repetition_penalty guidance_scale num_beams typical_p",
         0: "encoder_no_repeat_ngram_size epsilon_cutoff eta_cutoff min_length min_new_tokens no_repeat_ngram_size "
-        "mirostat penalty_alpha token_healing xtc_probability",
+        "general.sampling.mirostat general.sampling.xtc_probability penalty_alpha token_healing",
         None: "begin_suppress_tokens constraints dola_layers exponential_decay_length_penalty force_words_ids "
         "forced_bos_token_id forced_eos_token_id max_time sequence_bias stop_strings top_h watermarking_config",
     }.items()

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from draftwood.spec.errors import UserError
-from draftwood.spec.models.generation_config import GenerationConfig
+from draftwood.spec.models.generation_config import UNSUPPORTED, GenerationConfig
 from draftwood.spec.text.gguf_tokenizer import GgufVocabulary
 from draftwood.spec.utils.gguf_file import ARCHITECTURES, GgufFile
 
@@ -44,7 +44,9 @@ def read_settings(file: GgufFile) -> dict[str, Any]:
 def read_generation(file: GgufFile) -> GenerationConfig:
     prefix = "general.sampling."
     own = {key.removeprefix(prefix): value for key, value in file.keys.items() if key.startswith(prefix)}
-    settings = {SAMPLING.get(key, key): value for key, value in own.items()}
+    settings = {
+        SAMPLING.get(key, prefix + key if prefix + key in UNSUPPORTED else key): value for key, value in own.items()
+    }
     if suppressed := file.keys.get("tokenizer.ggml.suppress_tokens"):
         settings["suppress_tokens"] = suppressed
     return GenerationConfig(GgufVocabulary(file).end_tokens(), settings)

@@ -160,7 +160,9 @@ class Layout:
                 name = f"model.layers.{layer}.{self.names.get(part) or self.names[module] + dot + own}"
             else:
                 name = tensor.name
-            place = self.undone(module or part, Place(tensor, span=span, kept=self.architecture == "gpt-oss"))
+            place = Place(tensor, span=span, kept=self.architecture == "gpt-oss")
+            if own in ("weight", "bias") or not module:  # any other part is refused by name, once the model has loaded
+                place = self.undone(module or part, place)
             if "*" in name:
                 yield from ((name.replace("*", str(i)), replace(place, expert=i)) for i in range(tensor.shape[0]))
             else:

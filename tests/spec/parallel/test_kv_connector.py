@@ -50,11 +50,11 @@ def test_an_imported_prompt_is_not_computed_and_gives_the_same_bits(pair, length
 def test_a_full_pool_takes_no_pages_from_running_requests(pair, monkeypatch):
     (sender, receiver), prompt = pair, prompt_of(64, 200)
     payload = finish(sender, Export(id="out", prompt=prompt)).payload
-    before = receiver.caches[0].data.clone()
+    before = receiver.engine.caches[0].data.clone()
     with monkeypatch.context() as full:
         full.setattr(type(receiver.pool), "free", 3)
         assert finish(receiver, Import(id="in", prompt=prompt, payload=payload)).cached_tokens == 0
-    assert torch.equal(before, receiver.caches[0].data)
+    assert torch.equal(before, receiver.engine.caches[0].data)
 
 
 def test_pages_of_another_layout_are_refused(pair):
