@@ -35,7 +35,8 @@ test-real: $(INSTALLED)
 # whose interpreter fails on NumPy 2.4.
 test-triton: $(INSTALLED)
 	test -d build/triton-3.6 || $(BIN)/pip install --no-deps --target build/triton-3.6 triton==3.6.0 "numpy<2.4"
-	TRITON_TESTS=1 $(BIN)/pytest tests/verify_kernels/triton tests/evals/selftest tests/spec/runners/cuda_graph/test_loras.py $(ARGS)
+	TRITON_TESTS=1 $(BIN)/pytest tests/verify_kernels/triton tests/evals/selftest tests/spec/runners/cuda_graph/test_loras.py \
+		tests/spec/runners/cuda_graph/test_build.py $(ARGS)
 	TRITON_TESTS=1 PYTHONPATH=$(abspath build/triton-3.6) $(BIN)/pytest tests/verify_kernels/triton $(ARGS)
 
 # Tensor ranks that get killed, and replicas on a real Ray that keeps to loopback.

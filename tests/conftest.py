@@ -23,3 +23,10 @@ def tiny_llama(tmp_path_factory):
     from tests.models import tiny_model
 
     return tiny_model(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(autouse=True)
+def subnormals():
+    """A trainer turns them off for its process, and hypothesis refuses to draw floats without them."""
+    yield
+    torch.set_flush_denormal(False)

@@ -12,7 +12,7 @@ def test_slow_timings_are_kept_until_a_pass_shows_that_the_machine_was_busy(tiny
     monkeypatch.setenv("DRAFTWOOD_CACHE_ROOT", str(tmp_path))
     checkpoint, passes_s = Checkpoint.open(tiny_llama), []
     model = SimpleNamespace(
-        checkpoint=checkpoint, architecture=checkpoint.architecture, kernels=SimpleNamespace(name="")
+        checkpoint=checkpoint, architecture=checkpoint.architecture, kernels=SimpleNamespace(name=""), stages=1
     )
     for module in (build, costs):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: sum(passes_s)))

@@ -39,8 +39,10 @@ def test_the_build_uses_the_dot_product_instruction(neon):
     assert "sdot" in subprocess.check_output(["aarch64-linux-gnu-objdump", "-d", neon.program], text=True)
 
 
-@pytest.mark.parametrize(("number", "name"), list(enumerate(FORMATS)))
-def test_a_gated_layer_matches_the_reference_with_the_same_bits_in_any_batch(neon, number, name):
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_gated_layer_matches_the_reference_with_the_same_bits_in_any_batch(neon, name):
+    formats = re.findall(r"enum class Format { (.*) }", (ROOT / "verify_kernels/cpu/native/simd.h").read_text())
+    number = formats[0].split(", ").index(name)
     weight, gain, x = torch.randn(140, 200) / 14, torch.randn(200), torch.randn(13, 200)
 
     def layer(rows):

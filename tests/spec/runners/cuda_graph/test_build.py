@@ -23,8 +23,10 @@ from draftwood.verify_kernels.triton.backend import TritonKernels
 from draftwood.verify_kernels.triton.device import DeviceProperties
 from tests.devices import MixedDevices, OneDevice, check_one_device
 from tests.engines import answer, drive
+from tests.verify_kernels.triton.marks import slow
 
 DRAFTS = ["off", "lookup", "head", "block", "dflash2", "model"]
+SLOW_DRAFTS = [pytest.param(kind, marks=slow) for kind in ("block", "model")]
 
 
 @pytest.fixture(params=DRAFTS)
@@ -32,7 +34,7 @@ def draft(request, head, block, dflash2, folder):
     return {"head": head, "block": block, "dflash2": dflash2, "model": folder}.get(request.param, request.param)
 
 
-@pytest.mark.parametrize("draft", ["lookup", "head", "block", "model"], indirect=True)
+@pytest.mark.parametrize("draft", ["lookup", "head", *SLOW_DRAFTS], indirect=True)
 def test_start_up_captures_every_graph_that_requests_need(padded, reference, draft):
     engine = padded(draft=draft, max_num_seqs=2, max_step_rows=64, tree_rows=4, capture=True)
     captured = set(engine.runner.graphed.graphs.replays)

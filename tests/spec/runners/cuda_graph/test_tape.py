@@ -38,6 +38,6 @@ def test_a_replay_sees_new_buffers_but_not_new_python():
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA itself refuses, and leaves its stream unusable")
 def test_an_engine_whose_captured_region_reads_a_value_does_not_start(padded, monkeypatch):
-    monkeypatch.setattr(GraphedModel, "logits", lambda graphed, draws: int(graphed.inputs.device.budget))
+    monkeypatch.setattr(GraphedModel, "logits", lambda graphed, *_: int(graphed.inputs.device.budget))
     with pytest.raises(HostAccess):
         padded()
