@@ -138,5 +138,5 @@ class StackedLoras:
         gpu.launch(
             _lora_expand, (programs, triton.cdiv(outputs, side)),
             shrunk, self.b, out, *tables, self.parts, row_weights, rows, lanes, outputs, width, padded,
-            **tile, OUTPUTS=side, num_stages=1, num_warps=4 if height == 16 else 8,
+            **tile, OUTPUTS=side, num_stages=1, num_warps=8,
         )  # fmt: skip
