@@ -67,6 +67,7 @@ def test_drafts_load_with_the_same_weights_and_export(name, digest, total, frequ
         ("smollm2-360m-instruct", "f05d9db9425de8ce"),
         ("smollm2-1.7b-instruct", "842d04cb7f57e459"),
         ("smollm3-3b", "21e8755d0c95a15b"),
+        ("smollm3-3b-v2", "3996dca3b92f7b58"),
     ],
 )
 def test_shipped_drafts_keep_the_names_and_digests_that_adapters_know_them_by(name, digest):
