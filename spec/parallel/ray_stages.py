@@ -10,7 +10,6 @@ from typing import Any
 
 import psutil
 import ray
-import torch
 import torch.distributed as dist
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -37,9 +36,13 @@ def join_group(store: dist.Store, rank: int, stages: int, backend: str) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=stages, timeout=TIMEOUT)
 
 
+def store_at(host: str, port: int) -> dist.Store:
+    """Ray pickles an actor's methods with the modules that they name, and torch's cannot all be pickled."""
+    return dist.TCPStore(host, port, timeout=TIMEOUT)
+
+
 @ray.remote
 class StageActor:
-    @torch.inference_mode()
     def load(self, version: str, settings: StageSettings) -> str | None:
         """Returns why it could not."""
         if version != __version__:
@@ -50,10 +53,8 @@ class StageActor:
             return str(error)
         return None
 
-    @torch.inference_mode()
     def serve(self, host: str, port: int, backend: str) -> None:
-        store = dist.TCPStore(host, port, timeout=TIMEOUT)
-        join_group(store, self.worker.rank, self.worker.config.pipeline_parallel_size, backend)
+        join_group(store_at(host, port), self.worker.rank, self.worker.config.pipeline_parallel_size, backend)
         self.worker.serve()
 
 

@@ -47,6 +47,7 @@ class Message(NamedTuple):
 
 
 class StageWorker:
+    @torch.inference_mode()
     def __init__(self, settings: StageSettings) -> None:
         self.rank, self.config, dtype, self.max_len, commits, self.key = settings
         hub.commits.update(commits)
@@ -60,6 +61,7 @@ class StageWorker:
             self.stage.add_loras(adapters)
         self.model, self.graphed = self.stage.model, list[LaterStageGraphs]()
 
+    @torch.inference_mode()
     def serve(self) -> None:
         """Until the process ends. That closes its links, so a fault reaches the first stage at once."""
         ring = Ring(self.key, self.kernels.device)

@@ -1,5 +1,6 @@
 """Stages, replicas and a prefill pool on two hosts, with a network between them."""
 
+import secrets
 import time
 
 import pytest
@@ -19,7 +20,9 @@ def expected(single):
 
 @pytest.fixture(scope="module")
 def net(expected):
-    with network(2) as net, net.hosts[0].entered():
+    with network(2) as net, net.hosts[0].entered(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_MODE", "token")
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
         net.address = net.start_ray(cpus=2)
         yield net
 

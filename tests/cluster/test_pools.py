@@ -36,7 +36,7 @@ def test_a_reload_reaches_both_pools_and_transfers_go_on(server, single):
 
 def test_an_adapters_prompt_is_transferred_apart_from_the_bases(server, single):
     before = server.metric("draftwood:transferred_tokens_total")
-    requests = [body(10, prompt_tokens=160) | {"model": model} for model in (None, "sql")]
+    requests = [body(12, prompt_tokens=160) | {"model": model} for model in (None, "sql")]
     answers = [stream(server, request) for request in requests]
     assert answers == stream_all(single, requests) and answers[0] != answers[1]
     assert server.metric("draftwood:transferred_tokens_total") == before + 2 * 160

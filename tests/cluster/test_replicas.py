@@ -42,7 +42,8 @@ def test_a_client_that_leaves_frees_its_replica(server):
 
 
 def test_an_engines_refusal_reaches_the_client(server):
-    schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "string", "pattern": "("}}}
+    broken = {"type": "string", "pattern": "("}
+    schema = {"type": "json_schema", "json_schema": {"name": "x", "strict": True, "schema": broken}}
     messages = [{"role": "user", "content": "Hi"}]
     reply = server.http.post("/v1/chat/completions", json={"messages": messages, "response_format": schema})
     assert reply.status_code == 400
