@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -81,7 +82,13 @@ class Network:
             flags = head if host is self.hosts[0] else [f"--address={address}"]
             flags += [f"--node-ip-address={host.address}", f"--num-cpus={cpus}", '--resources={"TPU": 0}']
             command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--object-store-memory=100000000", *flags]
-            subprocess.run([*host.enter, *command], check=True, env=os.environ | settings | own)
+            environment = os.environ | settings | own
+            if host is self.hosts[0]:
+                subprocess.run([*host.enter, *command], check=True, env=environment)
+            else:  # a driver joins the head's node if it can see its processes
+                apart = ["unshare", "--pid", "--fork", "--mount-proc"]
+                subprocess.Popen([*host.enter, *apart, *command, "--block"], env=environment)
+                wait_until(partial(host.processes, "raylet/raylet"))
         return address
 
     @contextmanager
@@ -92,21 +99,6 @@ class Network:
             yield
         finally:
             self.ip(f"link set {host.port} master hub")
-
-    def delay(self, host, ms):
-        """Each way, through VDE's wirefilter, since not every kernel has netem."""
-        near, far, side, socket = (f"{host.port}-{word}" for word in ("near", "far", "side", "vde"))
-        self.ip(f"link add {side} up type bridge")
-        self.ip(f"link set {host.port} master {side}")
-        for tap, bridge in ((near, side), (far, "hub")):
-            self.ip(f"tuntap add {tap} mode tap")
-            self.ip(f"link set {tap} up master {bridge}")
-        quiet, socket = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}, Path(self.folder, socket)
-        subprocess.Popen([*self.switch.enter, "vde_switch", "--hub", "-t", near, "-s", socket], stdin=-1, **quiet)
-        wait_until((socket / "ctl").exists)
-        self.wire = subprocess.Popen(
-            [*self.switch.enter, "wirefilter", "-v", f"{socket}:tap://{far}", "-d", str(ms)], stdin=-1, **quiet
-        )
 
 
 @contextmanager

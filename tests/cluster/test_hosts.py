@@ -43,23 +43,6 @@ def stop(server):
     assert server.process.wait() == 0
 
 
-def test_stages_outlive_a_kill_and_a_cut_link(net, engine_flags, expected):
-    far = net.hosts[1]
-
-    def cut():
-        with net.cut(far):
-            time.sleep(30)
-
-    with serve(*engine_flags, "-pp", 2, "--ray-address", net.address) as server:
-        assert stream_all(server, MIXED) == expected["mixed"]
-        [stage] = far.processes("StageActor")
-        assert in_mid_stream(server, stage.kill) == expected["long"]
-        assert server.metric("draftwood:engine_restarts_total") == 1
-        assert in_mid_stream(server, cut) == expected["long"]
-        stop(server)
-    wait_until(lambda: not far.processes("StageActor"))
-
-
 def test_a_prefill_pool_of_stages_hands_over_every_stages_pages(net, engine_flags, expected):
     flags = ["-pp", 2, "--prefill-replicas", 1, "--prefill-min-tokens", 100, "--ray-address", net.address]
     with serve(*engine_flags, *flags) as server:
@@ -74,3 +57,22 @@ def test_streams_of_a_replica_on_another_host_carry_on_when_it_dies(net, engine_
         [replica] = net.hosts[1].processes(":decode")
         assert in_mid_stream(server, replica.kill) == expected["long"]
         stop(server)
+
+
+def test_stages_outlive_a_kill_and_a_cut_link(net, engine_flags, expected):
+    """It comes last, since Ray gives the far host up for good."""
+    far = net.hosts[1]
+
+    def cut():
+        with net.cut(far):
+            time.sleep(30)
+
+    with serve(*engine_flags, "-pp", 2, "--ray-address", net.address) as server:
+        assert stream_all(server, MIXED) == expected["mixed"]
+        [stage] = [process for host in net.hosts for process in host.processes("StageActor")]
+        assert len(far.processes("StageActor") + far.processes("engine_client.worker")) == 1  # one stage on each
+        assert in_mid_stream(server, stage.kill) == expected["long"]
+        assert server.metric("draftwood:engine_restarts_total") == 1
+        assert in_mid_stream(server, cut) == expected["long"]
+        stop(server)
+    wait_until(lambda: not any(host.processes("StageActor") for host in net.hosts))

@@ -44,7 +44,7 @@ def drafters(expected):
 def test_three_stages_with_recurrent_layers_give_the_same_bits_with_steps_in_flight(tmp_path):
     folder = tiny_family(tmp_path, "qwen3.5", num_hidden_layers=8, layer_types=DELTA["layer_types"] * 2)
     settings, requests, rng = (
-        {"quantize": "int8", "max_step_rows": 24, "max_num_seqs": 4, "kv_cache_gb": 0.02},
+        {"quantize": "int8", "max_step_rows": 24, "max_num_seqs": 6, "kv_cache_gb": 0.02},
         mixed_requests(9, 24),
         random.Random(0),
     )
