@@ -12,6 +12,7 @@ from typing import Any
 from draftwood.spec.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GB = 1 << 30  # in every setting and message
 CHOICES = {
     "quantize": ("none", "int8", "int4", "fp8"),
     "dtype": ("auto", "float32", "bfloat16", "float16"),

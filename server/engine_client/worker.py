@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 import select
 import signal
 import socket
@@ -145,6 +146,7 @@ def main() -> None:
     configure_logging(sys.stdout)
     link = socket.socket(fileno=int(sys.argv[1]))
     link.set_inheritable(False)  # the front end learns of a death from the socket, so no child may keep it open
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch puts large tensors on huge pages, which fault in sooner
     gc.disable()  # collecting among so many new modules would take a quarter of the time
     with warming(int(sys.argv[2])):
         for name in sys.argv[3:]:

@@ -14,7 +14,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache, partial
 from itertools import accumulate
@@ -22,6 +22,7 @@ from pathlib import Path
 from stat import S_ISREG
 from typing import Any, BinaryIO, NamedTuple
 
+from draftwood.spec.config import GB
 from draftwood.spec.errors import UserError
 
 try:
@@ -31,7 +32,6 @@ except ImportError:  # a checkout on a GPU machine runs with torch and transform
 
 log = logging.getLogger("draftwood.progress")
 
-GB = 1 << 30
 DEFAULT_GB, KEPT_FREE_BYTES = 20, 2 * GB
 FORMAT_VERSION = 1  # part of every name, so releases that differ leave each other's entries alone
 OURS = re.compile(r"[a-z]+-[0-9a-f]{32}\.draftwood(\.\w+\.partial)?")
@@ -89,9 +89,19 @@ def checksum(label: str, parts: Sequence[Buffer], file: BinaryIO | None = None) 
         return new_digest(piece[: os.preadv(file.fileno(), [piece], offset)] if file else piece).digest()
 
     offsets = list(accumulate(map(len, pieces), initial=0))
-    with ThreadPoolExecutor(THREADS) as pool:
-        digests = (pool.map if offsets[-1] > 2 * PIECE_BYTES else map)(digest, pieces, offsets)
-        return new_digest(label.encode() + b"".join(digests)).digest()
+    if offsets[-1] > 2 * PIECE_BYTES:
+        jobs = list(map(partial(pool_of(os.getpid()).submit, digest), pieces, offsets))
+        wait(jobs)  # even if one fails, since the others write to the parts
+        digests = [job.result() for job in jobs]
+    else:
+        digests = list(map(digest, pieces, offsets))
+    return new_digest(label.encode() + b"".join(digests)).digest()
+
+
+@cache
+def pool_of(pid: int) -> ThreadPoolExecutor:
+    """Starting threads for each layer would take a tenth of a load. A forked process needs its own."""
+    return ThreadPoolExecutor(THREADS)
 
 
 class DiskCache:
