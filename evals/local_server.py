@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from os import environ
 from pathlib import Path
+from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
@@ -42,10 +43,13 @@ class LocalServer:
 
     def answer(self, job: Job, **fields: object) -> str:
         """The text of a greedy answer."""
+        return self.choice(job, **fields)["message"]["content"] or ""
+
+    def choice(self, job: Job, **fields: object) -> dict[str, Any]:
         body = {"messages": job.messages, "max_tokens": job.max_tokens, "temperature": 0, **fields}
         headers = {"Authorization": f"Bearer {self._key}", "Content-Type": "application/json"}
         with DIRECT.open(Request(f"{self._url}/v1/chat/completions", json.dumps(body).encode(), headers)) as reply:
-            return json.load(reply)["choices"][0]["message"]["content"] or ""
+            return json.load(reply)["choices"][0]
 
     def metric(self, name: str, **labels: str) -> float:
         with DIRECT.open(f"{self._url}/metrics") as reply:
@@ -58,10 +62,14 @@ class LocalServer:
         tokens = self.metric("vllm:generation_tokens_total") - self.metric("vllm:request_success_total")
         return tokens, tokens - self.metric("vllm:spec_decode_num_accepted_tokens_total")
 
+    def engine_processes(self) -> list[psutil.Process]:
+        """The engine's own, and then its stages or ranks on this machine."""
+        return family(next(child for child in self._process.children() if worker.__name__ in child.cmdline()))
+
     def restart_engine(self) -> None:
         """Kill the engine's process, and wait for the next one."""
         restarts = self._log.read_text().count("the engine is back")
-        next(child for child in self._process.children() if worker.__name__ in child.cmdline()).kill()
+        self.engine_processes()[0].kill()
         while self._log.read_text().count("the engine is back") == restarts:
             if self._process.status() == psutil.STATUS_ZOMBIE:
                 raise UserError(f"the engine did not restart:\n{self._log.read_text().strip()}")

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from draftwood.spec.config import GB
 from draftwood.spec.errors import UserError
 from draftwood.spec.models.architecture import Architecture
 from draftwood.spec.models.checkpoint import Checkpoint
@@ -15,7 +16,7 @@ from draftwood.spec.models.layers.gated_delta import GatedDeltaConfig
 from draftwood.spec.models.quantization_config import declared, layers_of
 from draftwood.spec.parallel.shard import most_ranks
 from draftwood.spec.parallel.stage import possible_cuts, stage_layers
-from draftwood.spec.scheduling.pool_size import GB, GPU_HEADROOM_BYTES
+from draftwood.spec.scheduling.pool_size import GPU_HEADROOM_BYTES
 from draftwood.spec.utils.files import read_json
 from draftwood.spec.utils.sources import model_folder
 

@@ -15,11 +15,11 @@ from typing import TypeVar
 import torch
 
 from draftwood.build_engine import build_engine
-from draftwood.spec.build import dummy_pass
 from draftwood.spec.config import DEFAULT_MODEL, EngineConfig
 from draftwood.spec.engine import Engine
 from draftwood.spec.models.architecture import Architecture
 from draftwood.spec.models.model import Model
+from draftwood.spec.runners.timing import dummy_pass
 from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.spec.scheduling.request import Request
 from draftwood.verify_kernels.interface import Kernels

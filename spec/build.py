@@ -1,15 +1,11 @@
 """Putting an engine together around a loaded model: size the KV pool, time the steps, warm up."""
 
-import json
 import logging
-import platform
-import secrets
-import time
 from collections.abc import Sequence
 
 import torch
 
-from draftwood.spec.config import EngineConfig
+from draftwood.spec.config import GB, EngineConfig
 from draftwood.spec.engine import Engine
 from draftwood.spec.errors import UserError
 from draftwood.spec.models.checkpoint import Checkpoint
@@ -22,20 +18,17 @@ from draftwood.spec.runners.base import Runner
 from draftwood.spec.runners.cuda_graph.build import graph_runners
 from draftwood.spec.runners.cuda_graph.graphed_model import GraphedModel
 from draftwood.spec.runners.eager import EagerRunner
-from draftwood.spec.scheduling.costs import PROBE_BUDGET_S, StepCosts, varied_tokens, work_curve
+from draftwood.spec.runners.timing import step_costs
 from draftwood.spec.scheduling.page_pool import pages_for
-from draftwood.spec.scheduling.pool_size import GB, pool_sizes
+from draftwood.spec.scheduling.pool_size import pool_sizes
 from draftwood.spec.scheduling.request import ModelInfo, Request
 from draftwood.spec.speculation.controller import Controller
 from draftwood.spec.speculation.draft_model import DraftModel
 from draftwood.spec.speculation.drafter import Drafter
 from draftwood.spec.speculation.drafter_set import DrafterSet
-from draftwood.spec.utils.cache import DiskCache, entry_name
-from draftwood.verify_kernels.batch import PAGE_TOKENS, Batch, Rows
+from draftwood.verify_kernels.batch import PAGE_TOKENS
 
 log, progress = logging.getLogger(__name__), logging.getLogger("draftwood.progress")
-
-CHECKED_ROWS, QUICKER = (1, 2, 4, 6, 8), 1.2  # a pass that is so many times quicker refutes cached timings
 
 
 def context_length(config: EngineConfig, checkpoint: Checkpoint) -> int:
@@ -59,8 +52,7 @@ def assemble(
     max_len = context_length(config, checkpoint)
     page_bytes = model.page_bytes(kv_dtype) + (draft.page_bytes(kv_dtype) if draft else 0)
     pages, state_slots = pool_sizes(config, model.kernels.device, max_len, page_bytes, model.state_bytes)
-    if isinstance(model, PipelineModel):
-        pages, state_slots = model.fit_pool(pages, kv_dtype, state_slots)
+    pages, state_slots = model.fit_pool(pages, kv_dtype, state_slots)
     if (fits := pages * PAGE_TOKENS - 1) < max_len:
         if config.max_model_len or pages < 2:
             needed_gb = max(pages_for(max_len + 1), 2) * page_bytes * (2 if model.state_bytes else 1) / GB
@@ -98,40 +90,3 @@ def make_runner(
         return graph_runners(config, model, drafters, draft, max_len, graphed_model)[0]
     costs = step_costs(config, model, max(max_len, 16))
     return EagerRunner(model, Controller(DrafterSet(drafters), costs, config.tree_rows, config.tree_width), draft)
-
-
-def step_costs(config: EngineConfig, model: Model, max_len: int) -> StepCosts:
-    """Timings that were slow to take are cached. They are only a first guess, and never reach the output.
-
-    One pass checks them. Noise only adds time, so if it is much quicker, they were taken on a busy machine.
-    """
-    shape, cache, work = model.architecture, DiskCache(), work_curve(model.architecture)
-    about = (
-        platform.node(),
-        model.kernels.name,
-        model.checkpoint.name,
-        shape.layers,
-        shape.weights_read(1),
-        model.stages,
-    )
-    settings = config.quantize, config.dtype, config.kv_cache_dtype, config.tensor_parallel_size, config.max_model_len
-    if saved := cache.read(name := entry_name("costs", ascii([about, settings]).encode())):
-        curve, key_s, row_key_s = json.loads(saved)
-        costs, start_s = StepCosts(dict(curve), key_s, row_key_s, work), time.perf_counter()
-        dummy_pass(model, rows := secrets.choice(CHECKED_ROWS), 0)
-        if QUICKER * (time.perf_counter() - start_s) > costs.seconds(rows):
-            return costs
-    start_s = time.perf_counter()
-    costs = StepCosts.measure(lambda rows, keys, _: dummy_pass(model, rows, keys), max_len, work=work)
-    if saved or time.perf_counter() - start_s > PROBE_BUDGET_S:
-        curve = list(zip(costs.knots[:-1], costs.curve_s[:-1], strict=True))
-        cache.write(name, [json.dumps([curve, costs.key_s, costs.row_key_s]).encode()])
-    return costs
-
-
-def dummy_pass(model: Model, rows: int, keys: int, prompt: bool = False) -> None:
-    """A pass to be timed, over one sequence with that many cached keys. A prompt needs logits for its last row only."""
-    batch = Batch.of([Rows.chain(range(pages_for(keys + rows)), keys, rows)], model.kernels.device)
-    hidden = model(varied_tokens(rows, model.architecture.vocab_size), batch)[0]
-    model.lm_head(hidden[-1:] if prompt else hidden)
-    model.kernels.synchronize()

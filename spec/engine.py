@@ -78,7 +78,7 @@ class Engine:
         while len(self.started) < most or (len(self.started) == most and self.runner.plans_ahead()):
             with timed(stats.stage_s, "plan"):
                 after = self.started[-1][0] if len(self.started) == most else None
-                plan = self.scheduler.plan(self.in_flight, most, after)
+                plan = self.scheduler.plan(self.in_flight, most, len(self.started), after)
             stats.preempted += plan.preempted
             if not (plan.decoding or plan.chunks):
                 break

@@ -48,7 +48,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def plan_memory(args: argparse.Namespace) -> Record:
-    from draftwood.evals.memory import GB, Sizer, fewest, read_model
+    from draftwood.evals.memory import Sizer, fewest, read_model
+    from draftwood.spec.config import GB
 
     others = {flag for flag in args.flags if flag not in f"{MEMORY_FLAGS} --memory-gb --json --log-level".split()}
     refuse_flags(args, " ".join(others), "with --memory-gb")

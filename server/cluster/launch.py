@@ -16,7 +16,8 @@ import psutil
 from draftwood.server.cluster.settings import ClusterConfig
 from draftwood.server.engine_client.backend import Backend
 from draftwood.spec.config import EngineConfig
-from draftwood.spec.errors import UserError, first_line
+from draftwood.spec.errors import UserError
+from draftwood.spec.utils.ray_cluster import join_ray
 from draftwood.spec.utils.sources import pin_commits
 from draftwood.verify_kernels.cpu.machine import usable_cores
 
@@ -61,15 +62,6 @@ def start_local_ray(cpus: int = 1) -> str:
         if any(word.endswith("dashboard.py") for word in child.cmdline()):  # it runs only for usage statistics
             child.kill()
     return str(ray.get_runtime_context().gcs_address)
-
-
-def join_ray(address: str) -> None:
-    import ray
-
-    try:
-        ray.init(address, logging_level=logging.ERROR)
-    except Exception as error:  # Ray's errors share no type
-        raise UserError(f"cannot join the Ray cluster at {address}: {first_line(error)}") from None
 
 
 def launch(cluster: ClusterConfig, engine: EngineConfig, name: str) -> Backend:

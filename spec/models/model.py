@@ -124,6 +124,10 @@ class Model:
         """What the recurrent layers keep for one sequence."""
         return sum(4 * math.prod(mix.spec.state_shape) for mix, _ in self.layers if isinstance(mix, GatedDeltaLayer))
 
+    def fit_pool(self, pages: int, kv_dtype: str, state_slots: int) -> tuple[int, int]:
+        """As many of those pages and slots as the model's other processes have room for."""
+        return pages, state_slots
+
     def allocate(self, pages: int, kv_dtype: str = "auto", state_slots: int = 1) -> None:
         self.allocate_caches(pages, kv_dtype, state_slots)
         self.stack = self.kernels.fuse([self.block(index) for index in range(len(self.layers))])

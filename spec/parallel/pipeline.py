@@ -40,8 +40,8 @@ class Processes(Protocol):
 
     def start(self, settings: StageSettings, /) -> None: ...
 
-    def join(self, backend: str) -> None:
-        """Wait until they have loaded, and form the process group with them."""
+    def join(self) -> None:
+        """Wait until they have loaded, and form a gloo group with them. The ring adds NCCL for a GPU's tensors."""
 
     def close(self) -> None: ...
 
@@ -78,7 +78,7 @@ class PipelineModel(Model):
             for rank, other in enumerate(others, 1):
                 processes.start(StageSettings(rank, other, dtype, max_len, hub.commits, key))
             self.stage = Stage(checkpoint, kernels, 0, self.stages, max_len, config.quantize)
-            processes.join("gloo")  # the ring adds NCCL for a GPU's tensors
+            processes.join()
             self.ring = Ring(key, kernels.device)
             rings.append(self.ring)
             self.send("compare", sampled_digest(checkpoint), carried=None)()

@@ -80,7 +80,7 @@ class Ranks:
         self.channels.append(Channel(ours))
         self.channels[-1].send((self.folder.name, *settings))
 
-    def join(self, backend: str) -> None:
+    def join(self, backend: str = "gloo") -> None:
         for rank, channel in enumerate(self.channels, 1):
             try:
                 failure = channel.receive()

@@ -16,9 +16,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from draftwood import __version__
 from draftwood.spec.config import EngineConfig
-from draftwood.spec.errors import UserError, first_line
+from draftwood.spec.errors import UserError
 from draftwood.spec.parallel.ranks import SILENCE_S, check_group_is_free
 from draftwood.spec.parallel.stage_worker import StageSettings, StageWorker
+from draftwood.spec.utils.ray_cluster import join_ray
 from draftwood.verify_kernels.errors import UnsupportedError
 
 log = logging.getLogger(__name__)
@@ -27,13 +28,13 @@ PLACEMENT_S = 60  # for Ray to find the stages' cores and GPUs
 TIMEOUT = timedelta(seconds=SILENCE_S)
 
 
-def join_group(store: dist.Store, rank: int, stages: int, backend: str) -> None:
+def join_group(store: dist.Store, rank: int, stages: int) -> None:
     """Each listens only on the interface by which Ray knows its machine."""
     here = ray.util.get_node_ip_address()
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == here for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=stages, timeout=TIMEOUT)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=stages, timeout=TIMEOUT)
 
 
 def store_at(host: str, port: int) -> dist.Store:
@@ -53,8 +54,8 @@ class StageActor:
             return str(error)
         return None
 
-    def serve(self, host: str, port: int, backend: str) -> None:
-        join_group(store_at(host, port), self.worker.rank, self.worker.config.pipeline_parallel_size, backend)
+    def serve(self, host: str, port: int) -> None:
+        join_group(store_at(host, port), self.worker.rank, self.worker.config.pipeline_parallel_size)
         self.worker.serve()
 
 
@@ -63,10 +64,7 @@ class RayStages:
         check_group_is_free()
         if not ray.is_initialized():
             handler = signal.getsignal(signal.SIGTERM)
-            try:
-                ray.init(address, logging_level=logging.ERROR)
-            except Exception as error:  # Ray's errors share no type
-                raise UserError(f"cannot join the Ray cluster at {address}: {first_line(error)}") from None
+            join_ray(address)
             if threading.current_thread() is threading.main_thread():  # Ray has put its own in place
                 signal.signal(signal.SIGTERM, handler)
         self.host, self.closed = ray.util.get_node_ip_address(), False
@@ -85,7 +83,7 @@ class RayStages:
         self.actors.append(StageActor.options(**options).remote())  # type: ignore[attr-defined]
         self.loads.append(self.actors[-1].load.remote(__version__, settings))
 
-    def join(self, backend: str) -> None:
+    def join(self) -> None:
         for rank, load in enumerate(self.loads, 1):
             try:
                 failure = ray.get(load)
@@ -98,9 +96,9 @@ class RayStages:
         listener = socket.create_server((self.host, 0))  # left to itself, the store would listen on every interface
         port = listener.getsockname()[1]
         store = dist.TCPStore(self.host, port, is_master=True, timeout=TIMEOUT, master_listen_fd=listener.detach())
-        serving = [actor.serve.remote(self.host, port, backend) for actor in self.actors]
+        serving = [actor.serve.remote(self.host, port) for actor in self.actors]
         threading.Thread(target=self.watch, args=(serving,), daemon=True).start()
-        join_group(store, 0, len(self.actors) + 1, backend)
+        join_group(store, 0, len(self.actors) + 1)
 
     def watch(self, serving: list[Any]) -> None:
         [ended], _ = ray.wait(serving)

@@ -163,4 +163,4 @@ class EagerRunner:
     def set_draft(self, draft: DraftModel) -> None:
         old, self.drafter = self.drafter, ModelDrafter(draft, self.controller.width)
         self.controller.drafter_set.replace(old, self.drafter)
-        self.controller.pauses.accounts.clear()
+        self.controller.pauses.forget()

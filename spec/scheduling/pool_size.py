@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from draftwood.spec.config import EngineConfig
+from draftwood.spec.config import GB, EngineConfig
 from draftwood.spec.errors import UserError
 from draftwood.spec.scheduling.page_pool import pages_for
 from draftwood.verify_kernels.batch import MAX_TREE_ROWS
@@ -12,7 +12,6 @@ from draftwood.verify_kernels.cpu.machine import free_memory_bytes
 
 log = logging.getLogger(__name__)
 
-GB = 1 << 30
 CPU_POOL_BYTES = 2 * GB  # by default, or one whole context if that is more
 SNAPSHOTS = 32  # of recurrent states, beside those of the running sequences
 GPU_HEADROOM_BYTES = 3 * GB  # for activations, logits and graphs

@@ -4,6 +4,7 @@ import time
 from bisect import insort
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from math import ceil
 from typing import NamedTuple
 
 from draftwood.spec.config import EngineConfig
@@ -71,8 +72,10 @@ class Scheduler:
         self.release(sequence)
         self.pool.shrink(sequence, 0)
 
-    def plan(self, in_flight: Collection[Sequence] = (), groups: int = 1, after: Plan | None = None) -> Plan:
-        """The running sequences take turns in that many groups, and those in flight are left as they are.
+    def plan(
+        self, in_flight: Collection[Sequence] = (), groups: int = 1, started: int = 0, after: Plan | None = None
+    ) -> Plan:
+        """The running sequences take turns in that many groups, of which `started` are in flight and left alone.
 
         `after` is a step in flight to plan ahead of. Its trees go on in this step, from wherever their walks will end.
         """
@@ -89,8 +92,8 @@ class Scheduler:
             self.admit()
         if ahead and self.waiting and len(self.running) < self.most_sequences:
             return Plan()
-        prompts = []
-        for sequence in ready()[: -(-len(self.running) // groups)]:
+        prompts, candidates = [], ready()
+        for sequence in candidates[: ceil(min(len(self.running) / groups, len(candidates) / max(groups - started, 1)))]:
             if sequence.decoding:
                 plan.decoding[sequence] = self.lend_rows(sequence, sequence.computed + ahead.get(sequence, 0))
             else:

@@ -97,7 +97,7 @@ class Controller:
         step_s = self.costs.seconds(1, trees[0].position)
         if not 0.5 < step_s / self.timed_beside_s < 2:  # the machine's load has changed
             self.pass_s.clear()
-            self.pauses.accounts.clear()
+            self.pauses.forget()
             self.timed_beside_s = step_s
         start_s = time.perf_counter()
         price = self.price(trees)

@@ -69,13 +69,13 @@ class ModelDrafter(Drafter):
     def take_owed(self) -> dict[Sequence, dict[int, int]]:
         """For each key that is owed, its row in all those steps' states end to end."""
         keys: dict[Sequence, dict[int, int]] = {}
-        first_row, shift = 0, self.model.key_shift
+        first_row, shift, layers = 0, self.model.key_shift, self.aux_layers
         for commits, states in self.owed:
             for sequence, start, rows in commits:
-                # There is no key for a token that is not known yet.
-                if own := range(start + shift, min(start + shift + len(rows), len(sequence.tokens))):
-                    keys.setdefault(sequence, {}).update(zip(own, (first_row + row for row in rows), strict=False))
-            first_row += len(states[self.aux_layers[0]]) if self.aux_layers else 0
+                for key, row in enumerate(rows, start + shift):
+                    if key < len(sequence.tokens):  # there is no key for a token that is not known yet
+                        keys.setdefault(sequence, {})[key] = first_row + row
+            first_row += states[layers[0]].shape[0] if layers else 0
         self.owed, self.owed_rows = [], 0
         return keys
 

@@ -1,9 +1,11 @@
 """Pausing all drafting while it loses time, and trying it again now and then."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from weakref import ref
 
+from draftwood.spec.scheduling.sequence import Sequence
 from draftwood.spec.speculation.calibration import traffic_of
 from draftwood.spec.speculation.tree import Tree
 
@@ -31,9 +33,14 @@ class Pauses:
         self.accounts = defaultdict[Hashable, Account](Account)
         self.account = Account()  # of the latest batch
         self.just_ended = False  # whether a pause ended with this step
+        self.alone: Callable[[], Sequence | None] = lambda: None  # the latest batch, if that was one sequence
 
     def holds(self, trees: list[Tree]) -> bool:
         """Whether this step is to go without drafts."""
+        if self.account.paused_for > 1 and len(trees) == 1 and trees[0].sequence is self.alone():
+            self.account.paused_for -= 1  # finding its account again would take 0.2% of a small model's step
+            return True
+        self.alone = ref(trees[0].sequence) if len(trees) == 1 else lambda: None
         is_guided = any(tree.sequence.sampler.grammar or tree.sequence.request.prediction for tree in trees)
         account = self.account = self.accounts[len(trees).bit_length(), min(map(traffic_of, trees)), is_guided]
         if account.credit < 0:
@@ -41,6 +48,10 @@ class Pauses:
             account.credit, account.most_pause = 0.0, min(4 * account.most_pause, LONGEST_PAUSE)
         self.just_ended, account.paused_for = account.paused_for == 1, max(account.paused_for - 1, 0)
         return account.paused_for > 0
+
+    def forget(self) -> None:
+        self.accounts.clear()
+        self.account = Account()
 
     def pay(self, steps: float) -> None:
         """A stall is no fault of the drafters, so one step can lose only so much."""

@@ -1,7 +1,14 @@
-"""Test hosts in network namespaces of our own making. They hang on a bridge that leads nowhere else."""
+"""Test hosts in network namespaces of our own making. They hang on a bridge that leads nowhere else.
 
+To run a command on the first of two, with Ray on both and 20 ms each way between them:
+
+    python -m tests.cluster.hosts --delay-ms 20 python -m draftwood.evals.speedup PROMPTS -pp 2 --ray-address auto
+"""
+
+import argparse
 import ctypes
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -26,7 +33,7 @@ def run(*command):
 class Host:
     def __init__(self, name, number):
         self.name, self.address, self.port = f"{name}-{number}", f"{SUBNET}.{number + 1}", f"port{number}"
-        self.enter = ["ip", "netns", "exec", self.name]
+        self.enter, self.uplink = ["ip", "netns", "exec", self.name], self.port
 
     def processes(self, word=""):
         listed = subprocess.run(["ip", "netns", "pids", self.name], capture_output=True, text=True).stdout
@@ -72,6 +79,19 @@ class Network:
                 run("ip", "-n", host.name, *words.split())
             run("ip", "-n", host.name, "route", "add", "default", "dev", "eth0")  # by which Ray finds its address
 
+    def delay(self, host, ms):
+        """Each way. Not every kernel has netem, so the link goes through two taps with wirefilter between them."""
+        near, far, bridge, sockets = (f"{word}-{host.port}" for word in ("near", "far", "own", f"{self.folder}/vde"))
+        self.ip(f"link add {bridge} up type bridge")
+        for tap, master in ((near, bridge), (far, "hub")):
+            self.ip(f"tuntap add {tap} mode tap")
+            self.ip(f"link set {tap} up master {master}")
+        self.ip(f"link set {host.port} master {bridge}")
+        run(*self.switch.enter, "vde_switch", "--daemon", "--hub", "--tap", near, "--sock", sockets)
+        command = [*self.switch.enter, "wirefilter", "-v", f"{sockets}:tap://{far}", "-d", str(ms)]
+        self.wirefilter = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)  # ends at EOF
+        host.uplink = far
+
     def start_ray(self, cpus):
         """On every host, with the first as its head. As in `start_local_ray`, it is kept from probing for a cloud."""
         Path(self.folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -94,11 +114,11 @@ class Network:
     @contextmanager
     def cut(self, host):
         """Packets vanish, and neither side is told."""
-        self.ip(f"link set {host.port} nomaster")
+        self.ip(f"link set {host.uplink} nomaster")
         try:
             yield
         finally:
-            self.ip(f"link set {host.port} master hub")
+            self.ip(f"link set {host.uplink} master hub")
 
 
 @contextmanager
@@ -113,3 +133,19 @@ def network(count):
         finally:
             for host in (*net.hosts, net.switch):
                 host.remove()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--delay-ms", type=int, default=0)
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    args = parser.parse_args()
+    os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    with network(2) as net, net.hosts[0].entered():
+        if args.delay_ms:
+            net.delay(net.hosts[1], args.delay_ms)
+        return subprocess.run(args.command, env=os.environ | {"RAY_ADDRESS": net.start_ray(cpus=2)}).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,6 +1,7 @@
 """Stages, replicas and a prefill pool on two hosts, with a network between them."""
 
 import secrets
+import shutil
 import time
 
 import pytest
@@ -9,6 +10,7 @@ from tests.cluster.fleets import body, stream_all
 from tests.cluster.hosts import network
 from tests.server.running import serve, wait_until
 
+DELAY_MS = 2
 LONG = [body(n, max_tokens=400) for n in range(3)]
 MIXED = [body(n, prompt_tokens=length) for n, length in enumerate([20, 100, 333, 700])]
 
@@ -21,6 +23,8 @@ def expected(single):
 @pytest.fixture(scope="module")
 def net(expected):
     with network(2) as net, net.hosts[0].entered(), pytest.MonkeyPatch.context() as patch:
+        if shutil.which("wirefilter"):
+            net.delay(net.hosts[1], DELAY_MS)
         patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
         net.address = net.start_ray(cpus=2)

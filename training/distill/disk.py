@@ -5,12 +5,12 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from draftwood.spec.config import GB
 from draftwood.spec.errors import UserError
 from draftwood.training.data.jobs import OWN_PROMPT_TOKENS, Jobs
 from draftwood.training.data.shards import Shards
 from draftwood.training.recipe import DistillConfig
 
-GB = 2**30
 SPARE_BYTES = GB // 4  # for the rest of the machine
 CHECKPOINT_BYTES = 256  # roughly, for each hidden size squared: one layer, and the optimizer's state for it
 LEAST_ANSWERS = 64  # a round with fewer would spend its time loading the target

@@ -7,12 +7,17 @@ from dataclasses import replace
 import pytest
 import torch
 
+from draftwood.drafts.eagle3.checkpoint import save_head
+from draftwood.spec.models.checkpoint import Checkpoint
 from draftwood.spec.sampling.params import SamplingParams
 from draftwood.spec.scheduling.costs import StepCosts
 from draftwood.spec.scheduling.request import Request
+from tests.adapters import lora_modules
 from tests.drafters import RightDrafter, WrongDrafter
 from tests.engines import drive, make_engine
 from tests.families import DELTA, tiny_family
+from tests.gguf_files import converted
+from tests.heads import random_head
 
 
 def mixed_requests(count, max_tokens):
@@ -58,6 +63,22 @@ def test_three_stages_with_recurrent_layers_give_the_same_bits_with_steps_in_fli
     assert results(outputs) == results(expected)
     assert max(in_flight) == 2 and any(step.accepted for step in stats)
     assert any(output.cached_tokens for output in outputs.values())
+
+
+def test_stages_of_a_gguf_file_serve_adapters_and_a_head_with_the_same_bits(tmp_path):
+    base, head = tiny_family(tmp_path / "base", "llama", num_hidden_layers=4, intermediate_size=128), tmp_path / "head"
+    file = converted(base, tmp_path / "model.gguf", "Q8_0")
+    head.mkdir()
+    save_head(random_head(Checkpoint.open(file), aux_layers=(0, 2, 3)), head)
+    loras = lora_modules(base, tmp_path, one={}, two={"target_modules": "all-linear"})
+    settings = {"draft": str(head), "lookup": False, "lora_modules": loras, "tree_rows": 6, "kv_cache_gb": 0.02}
+    requests = [replace(own, lora=[None, "one", "two"][n % 3]) for n, own in enumerate(mixed_requests(6, 24))]
+    expected, _ = drive(make_engine(file, **settings), requests)
+    engine = make_engine(file, pipeline_parallel_size=2, **settings)
+    with closing(engine.model):
+        outputs, stats = drive(engine, requests)
+    assert results(outputs) == results(expected)
+    assert {source for step in stats for source, _ in step.drafted} == {"head"}
 
 
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")

@@ -113,3 +113,15 @@ def test_a_drafter_that_fails_is_dropped_and_the_answer_stands(tiny_llama, metho
     assert engine.drafter_set.drafters == []
     assert "dropped the random drafter" in caplog.text
     assert "secret" not in caplog.text
+
+
+@pytest.mark.parametrize(("running", "groups", "sizes"), [(4, 3, [2, 1, 1]), (16, 2, [8, 8]), (5, 4, [2, 1, 1, 1])])
+def test_every_stage_gets_a_group_of_the_running_requests(tiny_llama, running, groups, sizes):
+    engine, in_flight, planned = make_engine(tiny_llama, kv_cache_gb=0.02), [], []
+    for name in "abcdefghijklmnop"[:running]:
+        engine.add(request(name))
+    engine.step()
+    for started in range(groups):
+        planned.append(len(group := engine.scheduler.plan(in_flight, groups, started).sequences))
+        in_flight += group
+    assert planned == sizes and len(set(in_flight)) == running

@@ -38,7 +38,7 @@ def make_controller(curve):
     return Controller(DrafterSet([Boaster()]), StepCosts(curve), None, 4)
 
 
-def simulate(controller, chances, steps=150, temperature=0):
+def simulate(controller, chances, steps=150, temperature=0, machine=None):
     """Each sequence's target draws token 0 with its own chance. Returns the last 50 steps' trees."""
     rng, history = random.Random(0), []
     request = Request(id="", prompt=[0], max_tokens=10**6, sampling=SamplingParams(temperature=temperature))
@@ -54,6 +54,8 @@ def simulate(controller, chances, steps=150, temperature=0):
                 node = node.children.get(tree.sequence.tokens[-1])
             paths.append(path)
         controller.learn(paths)
+        if machine:
+            controller.costs.observe(size := sum(tree.size for tree in trees), 0, 0, machine(size))
         history.append(trees)
     return history[-50:]
 
@@ -65,6 +67,15 @@ def rows(history):
 def test_a_tree_fills_the_rows_that_are_free_on_this_machine():
     assert 14 <= rows(simulate(make_controller(FREE_TO_16), [0.9])) <= 16
     assert rows(simulate(make_controller(FREE_TO_4), [0.85])) == 4
+
+
+def test_a_slow_link_between_stages_gets_larger_trees_from_the_start_or_once_it_is_felt():
+    quick, slow = (StepCosts({rows: link_s + s for rows, s in FREE_TO_4.items()}) for link_s in (0, 6))
+    timed_slow = make_controller({rows: slow.seconds(rows) for rows in FREE_TO_4})
+    assert rows(simulate(timed_slow, [0.85], machine=slow.seconds)) > 9
+    controller = make_controller(FREE_TO_4)
+    assert rows(simulate(controller, [0.85], machine=quick.seconds)) < 4.5
+    assert rows(simulate(controller, [0.85], 400, machine=slow.seconds)) > 6
 
 
 def test_a_full_batch_gets_no_trees_and_a_quiet_one_gets_them_back():
