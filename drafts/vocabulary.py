@@ -10,13 +10,16 @@ from draftwood.verify_kernels.batch import upload
 from draftwood.verify_kernels.codes import Table, widened
 from draftwood.verify_kernels.interface import Kernels, Linear, Norm
 
-LEAST_FREQUENT, MOST_FREQUENT = 4096, 32768
+LEAST_FREQUENT, NEARLY_ALL, MOST_FREQUENT = 4096, 8192, 32768
 
 
 def frequent_rows(target: Architecture) -> int:
-    """A dearer target affords a dearer draft: a power of two, for up to a 32nd of the weights in its layers."""
-    rows = round(target.weights_read(1)) // target.hidden_size
-    return min(max(1 << rows.bit_length() >> 6, LEAST_FREQUENT), MOST_FREQUENT)
+    """A dearer target affords a dearer draft: a power of two, for up to a 32nd of the weights in its layers.
+
+    Past `NEARLY_ALL` rows a head guesses hardly any better, so there it gets half as many.
+    """
+    rows = 1 << (round(target.weights_read(1)) // target.hidden_size).bit_length() >> 6
+    return min(max(rows // 2, min(rows, NEARLY_ALL), LEAST_FREQUENT), MOST_FREQUENT)
 
 
 class Vocabulary(DraftVocabulary):

@@ -11,12 +11,14 @@ import time
 import tracemalloc
 
 from draftwood.build_engine import build_engine, lookup_drafter
+from draftwood.drafts.model_free.lookup import LookupDrafter
 from draftwood.drafts.model_free.ngram import NgramDrafter
 from draftwood.evals.policies import Policy, race, usual_drafters
 from draftwood.spec.config import DEFAULT_MODEL, EngineConfig
 from draftwood.spec.datasets.prompts import read_conversations
 from draftwood.spec.engine import Engine
 from draftwood.spec.sampling.params import SamplingParams
+from draftwood.spec.speculation.drafter import Drafter
 
 
 def compare(own: Engine, policies: dict[str, Policy], prompts: list[list[int]], args: argparse.Namespace) -> int:
@@ -53,16 +55,21 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--max-tokens", type=int, default=96)
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--seconds", type=float, default=150, help="no prompt is started after this long")
-    parser.add_argument("--prior-costs", action="store_true", help="compare lookup with copying alone")
+    parser.add_argument("--prior-costs", action="store_true", help="compare lookup with itself without the prior")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--pipeline-parallel-size", "-pp", type=int, default=1)
+    parser.add_argument("--ray-address", help="to place the stages on a cluster's machines")
     args = parser.parse_args(argv)
 
     conversations = read_conversations(args.prompts)
     draft = "lookup" if args.prior_costs else args.draft
-    own = build_engine(EngineConfig(model=args.model, draft=draft, quantize="int8", max_num_seqs=1))
+    settings = {name: getattr(args, name) for name in ("model", "threads", "pipeline_parallel_size", "ray_address")}
+    own = build_engine(EngineConfig(**settings, draft=draft, quantize="int8", max_num_seqs=1))
     prompts = [conversation.encode(own.model.checkpoint.tokenizer) for conversation in conversations]
-    policies = (
-        {"copying": Policy.beside(own, [NgramDrafter()])} if args.prior_costs else {"off": Policy.beside(own, [])}
-    )
+    baselines: dict[str, list[Drafter]] = {"off": []}
+    if args.prior_costs:
+        baselines = {"copying": [NgramDrafter()], "recycling": [LookupDrafter()]}
+    policies = {name: Policy.beside(own, drafters) for name, drafters in baselines.items()}
     policies["lookup"] = Policy.beside(own, [lookup_drafter(own.model)])
     if own.draft:
         policies["draft"] = Policy.beside(own, usual_drafters(own))
@@ -71,9 +78,10 @@ def main(argv: list[str] | None = None) -> None:
     first = next(iter(policies.values()))
     print(f"{args.model} on {own.info.backend}, {count} prompts")
     for name, policy in policies.items():
-        print(f"{name:8}{policy.rate / first.rate:6.3f} times, {policy.describe()}, {policy.draft_ms:.3f} ms drafting")
+        print(f"{name:10}{policy.rate / first.rate:6.3f} times, {policy.describe()}, {policy.draft_ms:.3f} ms drafting")
     if args.prior_costs:
-        print(f"The prior costs {prior_start(own)}, and {policies['lookup'].draft_ms - first.draft_ms:.3f} ms a step")
+        own_ms, both_ms = (policies["lookup"].draft_ms - policies[name].draft_ms for name in ("recycling", "copying"))
+        print(f"The prior costs {prior_start(own)}, and {own_ms:.3f} ms a step, or {both_ms:.3f} with recycling")
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ from draftwood.spec.speculation.tree import Node
 MOST_PROPOSALS = 10
 # The weights of the mixture, fitted to answers that the prior did not hold. A token that none of them knows has 1.
 COPY_WEIGHT = 4.0  # times the odds that a copy goes on
-PRIOR_WEIGHTS = [0.3 * 1.9**length for length in range(LONGEST_CONTEXT + 1)]  # by the longest context that it knows
-PAIR_WEIGHT, TOKEN_WEIGHT, POSITION_WEIGHT = 10.0, 2.0, 0.25  # of a recycled row, by what it has in common with a node
+PRIOR_WEIGHTS = [1.2 * 1.5**length for length in range(LONGEST_CONTEXT + 1)]  # by the longest context that it knows
+PAIR_WEIGHT, TOKEN_WEIGHT, POSITION_WEIGHT = 9.0, 2.5, 0.5  # of a recycled row, by what it has in common with a node
 # A copy alone is used where it is this sure, and where only a proposal this sure would be worth making.
 SURE_COPY, DEAR_ROW = 0.88, 0.2
 LEAST_CHANCE, ROWS_OF_A_POSITION, MOST_PAIRS = 0.01, 4, 4096

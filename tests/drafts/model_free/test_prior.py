@@ -99,6 +99,10 @@ def test_the_shipped_text_is_small_and_knows_prose_code_and_reasoning():
     assert CORPUS.stat().st_size <= 2_000_000
     assert all(isinstance(json.loads(line), str) for line in lzma.decompress(CORPUS.read_bytes()).splitlines())
     table, tokenizer = load_prior(snapshot := TokenizerSnapshot.of(SMALL), 49152), snapshot.open()
-    for start, following in [("On the other", " hand"), ("in range(", "len"), ("Okay, the user is", " asking")]:
+    for start, following in [
+        ("On the other", " hand"),
+        ('if __name__ == "__', "main"),
+        ("Okay, the user is", " asking"),
+    ]:
         found = chances(table, tokenizer.encode(start))
         assert tokenizer.decode([max(found, key=found.get)]) == following
