@@ -39,9 +39,8 @@ def read_jobs(path: Path, category: str | None, count: int, max_tokens: int) -> 
 
 
 def tokens_per_step(server: LocalServer, jobs: Sequence[Job]) -> float:
-    """The requests are salted, which keeps them out of the learner's buffer."""
     tokens_before, steps_before = server.decoded()
-    server.send(jobs, CLIENTS, cache_salt="measured")
+    server.send(jobs, CLIENTS)
     tokens, steps = server.decoded()
     return (tokens - tokens_before) / (steps - steps_before)
 
@@ -77,11 +76,17 @@ def distill(args: argparse.Namespace, recordings: Path, out: Path, wall_s: float
 
 
 def gain(args: argparse.Namespace, flags: list[str], folder: Path, traffic: list[Job], new: list[Job]) -> None:
-    measured, flags = {"new requests of that kind": new}, [*flags, "--tree-rows", str(args.rows)]
+    """The learning server sizes its own trees. Fixed ones would make it several times slower to write general chat."""
+    measured = {"new requests of that kind": new}
     if args.general:
         measured["general chat"] = read_jobs(args.general, args.general_category, len(new), args.max_tokens)
+
+    def measure(*draft: str) -> dict[str, float]:
+        with local_server([*flags, "--tree-rows", str(args.rows), *draft]) as server:
+            return {name: tokens_per_step(server, jobs) for name, jobs in measured.items()}
+
+    before = measure()
     with local_server([*flags, "--learn", str(recordings := folder / "learned")]) as server:
-        before = {name: tokens_per_step(server, jobs) for name, jobs in measured.items()}
         cpu_s = wall_s = 0.0
         for start in range(0, len(traffic), wave := args.wave or len(traffic)):
             server.send(traffic[start : start + wave], CLIENTS)
@@ -92,15 +97,13 @@ def gain(args: argparse.Namespace, flags: list[str], folder: Path, traffic: list
             cpu_s, wall_s = cpu_s + server.cpu_s() - start_cpu_s, wall_s + time.monotonic() - start_s
         print(f"after {len(traffic)} requests, {wall_s:.0f} idle seconds and {cpu_s:.0f} s of processor time:")
         print(*server.learning_log(), sep="\n")
-        after = {name: tokens_per_step(server, jobs) for name, jobs in measured.items()}
+    after = measure(f"--draft={recordings}") if LearnFolder(recordings).current(print) else before
     for name, ours in after.items():
         print(f"{name}: {before[name]:.2f} to {ours:.2f} tokens a step, {ours / before[name]:.2f} times", flush=True)
     if args.distill_epochs:
         print(f"`distill --lora` took {distill(args, recordings, folder / 'adapter', wall_s):.0f} s of processor time:")
-        with local_server([*flags, "--draft", str(folder / "adapter")]) as server:
-            for name, jobs in measured.items():
-                theirs = tokens_per_step(server, jobs)
-                print(f"{name}: {theirs:.2f} tokens a step, and --learn has {after[name] / theirs:.2f} times that")
+        for name, theirs in measure(f"--draft={folder / 'adapter'}").items():
+            print(f"{name}: {theirs:.2f} tokens a step, and --learn has {after[name] / theirs:.2f} times that")
 
 
 def cost(args: argparse.Namespace, flags: list[str], folder: Path, traffic: list[Job], new: list[Job]) -> None:
