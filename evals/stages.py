@@ -57,11 +57,11 @@ def compare(args: argparse.Namespace, serve_flags: list[str]) -> None:
     flags, count = [args.model, "--quantize", "int8", "--threads", "1", *serve_flags], args.requests
     jobs = list(islice(real_jobs(read_conversations(args.prompts), args.max_tokens), args.rounds * count))
     with local_server(flags) as single, local_server([*flags, "-pp", str(args.stages)]) as staged:
-        compare_rates(staged, single, [jobs[at : at + count] for at in range(0, len(jobs), count)], args.clients)
         base_mb = libraries_mb()
         [whole_mb], each_mb = ([private_mb(own) - base_mb for own in s.engine_processes()] for s in (single, staged))
         shares = ", ".join(f"{own_mb:.0f} MB ({own_mb / whole_mb:.2f})" for own_mb in each_mb)
-        print(f"memory beyond the libraries' {base_mb:.0f} MB: {shares}, against {whole_mb:.0f} MB")
+        print(f"memory at the start, beyond the libraries' {base_mb:.0f} MB: {shares}, against {whole_mb:.0f} MB")
+        compare_rates(staged, single, [jobs[at : at + count] for at in range(0, len(jobs), count)], args.clients)
         some, fields = jobs[:COMPARED_ANSWERS], {"logprobs": True, "top_logprobs": 5, "temperature": 0.7, "seed": 0}
         same = sum(staged.choice(job, **fields) == single.choice(job, **fields) for job in some)
         print(f"sampled answers with the same tokens and logprobs: {same} of {len(some)}")
@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--requests", type=int, default=48, help="in each round")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--max-tokens", type=int, default=96)
     args, serve_flags = parser.parse_known_args()
     if min(args.clients, args.requests, args.rounds, args.max_tokens) < 1:
         parser.error("--clients, --requests, --rounds and --max-tokens must be at least 1")

@@ -1,10 +1,10 @@
 """Which sequences run in the next step, on which pages, and how many of their prompt tokens."""
 
 import time
-from bisect import insort
+from bisect import bisect, bisect_left, insort
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from math import ceil
+from itertools import accumulate
 from typing import NamedTuple
 
 from draftwood.spec.config import EngineConfig
@@ -22,6 +22,7 @@ PATIENCE_S = 30.0  # and for how long past its due time
 LORA_PATIENCE_S = 2.0  # the same for other adapters, past one that waits because of `max_loras`
 STALL = 5.0  # unless a limit is set, prompts may make a step this many times longer for running streams
 STALL_FLOOR_S = 0.15
+STAGED_CHUNK = 2.0  # in a pipeline, a prompt's chunk takes this many times as long as one row
 LEAST_CHUNK = 4  # prompts make progress under any limit
 DEFAULT_STEP_ROWS = {"cpu": 384, "cuda": 4096}
 
@@ -92,16 +93,33 @@ class Scheduler:
             self.admit()
         if ahead and self.waiting and len(self.running) < self.most_sequences:
             return Plan()
-        prompts, candidates = [], ready()
-        for sequence in candidates[: ceil(min(len(self.running) / groups, len(candidates) / max(groups - started, 1)))]:
+        group, chunk_rows = self.next_group(ready(), groups, started)
+        prompts = []
+        for sequence in group:
             if sequence.decoding:
                 plan.decoding[sequence] = self.lend_rows(sequence, sequence.computed + ahead.get(sequence, 0))
             else:
                 self.share_prefix(sequence, self.pool.known_pages(sequence))  # a twin may have got further meanwhile
                 prompts.append(sequence)
         if prompts:
-            plan.chunks = self.cut(prompts, self.prompt_budget(prompts, list(plan.decoding)))
+            plan.chunks = self.cut(prompts, min(self.prompt_budget(prompts, list(plan.decoding)), chunk_rows))
         return plan
+
+    def next_group(self, ready: list[Sequence], groups: int, started: int) -> tuple[list[Sequence], int]:
+        """Which of these go in the next step, and the most rows for their prompts.
+
+        A pipeline runs at the pace of its longest step. So the groups get about equal rows, and prompts go in chunks
+        that are only just large enough to be efficient.
+        """
+        if groups == 1 or len(self.running) == 1:
+            return ready, self.step_rows
+        limit_s = STAGED_CHUNK * self.costs.seconds(1)
+        most = max(bisect(range(self.step_rows), limit_s, key=self.costs.seconds), LEAST_CHUNK)
+        rows = {sequence: min(sequence.pending, most) for sequence in self.running}
+        share = min(sum(rows.values()) / groups, sum(map(rows.__getitem__, ready)) / max(groups - started, 1))
+        ready = sorted(ready, key=lambda sequence: sequence.decoding)  # decoding rows come last, to even it out
+        group = ready[: bisect_left(list(accumulate(map(rows.__getitem__, ready))), share) + 1]
+        return group, sum(rows[sequence] for sequence in group if not sequence.decoding)
 
     def advance(self, sequence: Sequence, count: int, in_flight: bool = False) -> None:
         """That many more tokens have their keys in place. The tree's spare pages go back, unless a step uses them."""

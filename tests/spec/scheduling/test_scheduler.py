@@ -125,3 +125,15 @@ def test_every_stage_gets_a_group_of_the_running_requests(tiny_llama, running, g
         planned.append(len(group := engine.scheduler.plan(in_flight, groups, started).sequences))
         in_flight += group
     assert planned == sizes and len(set(in_flight)) == running
+
+
+def test_a_prompt_among_stages_goes_in_chunks_that_take_as_long_as_the_other_group(tiny_llama):
+    engine = make_engine(tiny_llama, kv_cache_gb=0.02)
+    engine.scheduler.costs = StepCosts({1: 1.0, 8: 1.1, 16: 1.95, 32: 3.9})
+    for name in "abcdefghijklmno":
+        engine.add(request(name))
+    engine.step()
+    engine.add(request("p", 200))
+    first = engine.scheduler.plan((), 2, 0)
+    second = engine.scheduler.plan(first.sequences, 2, 1)
+    assert [(len(plan.decoding), plan.prompt_rows) for plan in (first, second)] == [(0, 17), (15, 0)]
