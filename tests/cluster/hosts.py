@@ -19,6 +19,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
 
 from draftwood.server.cluster.launch import LOCAL_ENVIRONMENT
 from tests.server.running import ROOT, wait_until
@@ -141,6 +142,7 @@ def main():
     parser.add_argument("command", nargs=argparse.REMAINDER)
     args = parser.parse_args()
     os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    os.environ |= {"HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}  # the hosts have another home, and no way out
     with network(2) as net, net.hosts[0].entered():
         if args.delay_ms:
             net.delay(net.hosts[1], args.delay_ms)
