@@ -39,7 +39,7 @@ test-triton: $(INSTALLED)
 		tests/spec/runners/cuda_graph/test_build.py $(ARGS)
 	TRITON_TESTS=1 PYTHONPATH=$(abspath build/triton-3.6) $(BIN)/pytest tests/verify_kernels/triton $(ARGS)
 
-# Tensor ranks that get killed, and replicas on a real Ray that keeps to loopback.
+# Ranks and stages that get killed, and a real Ray on loopback or, as root, between network namespaces.
 test-cluster: $(INSTALLED)
 	$(BIN)/pip install --constraint constraints.txt "ray[serve]>=2.61,<2.62"
 	CLUSTER_TESTS=1 OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/pytest tests/cluster $(ARGS)

@@ -2,7 +2,9 @@
 
 import secrets
 import shutil
+import socket
 import time
+from functools import partial
 
 import pytest
 
@@ -21,14 +23,22 @@ def expected(single):
 
 
 @pytest.fixture(scope="module")
-def net(expected):
+def net(expected, request):
+    """Its parameter is how many of its health checks Ray lets a host fail."""
     with network(2) as net, net.hosts[0].entered(), pytest.MonkeyPatch.context() as patch:
         if shutil.which("wirefilter"):
             net.delay(net.hosts[1], DELAY_MS)
         patch.setenv("RAY_AUTH_MODE", "token")
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
+        if checks := getattr(request, "param", None):
+            patch.setenv("RAY_health_check_failure_threshold", str(checks))
         net.address = net.start_ray(cpus=2)
         yield net
+
+
+def cut(net):
+    with net.cut(net.hosts[1]):
+        time.sleep(30)
 
 
 def in_mid_stream(server, act):
@@ -45,6 +55,14 @@ def in_mid_stream(server, act):
 def stop(server):
     server.process.terminate()
     assert server.process.wait() == 0
+
+
+@pytest.mark.skipif(not shutil.which("wirefilter"), reason="needs vde-switch and vde-wirefilter")
+def test_the_link_between_the_hosts_has_its_delay(net):
+    start_s = time.perf_counter()
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection((net.hosts[1].address, 9))
+    assert time.perf_counter() - start_s >= 2 * DELAY_MS / 1000
 
 
 def test_a_prefill_pool_of_stages_hands_over_every_stages_pages(net, engine_flags, expected):
@@ -64,19 +82,22 @@ def test_streams_of_a_replica_on_another_host_carry_on_when_it_dies(net, engine_
 
 
 def test_stages_outlive_a_kill_and_a_cut_link(net, engine_flags, expected):
-    """It comes last, since Ray gives the far host up for good."""
+    """It is the last on these hosts, since Ray gives the far one up for good."""
     far = net.hosts[1]
-
-    def cut():
-        with net.cut(far):
-            time.sleep(30)
-
     with serve(*engine_flags, "-pp", 2, "--ray-address", net.address) as server:
         assert stream_all(server, MIXED) == expected["mixed"]
         [stage] = [process for host in net.hosts for process in host.processes("StageActor")]
         assert len(far.processes("StageActor") + far.processes("engine_client.worker")) == 1  # one stage on each
         assert in_mid_stream(server, stage.kill) == expected["long"]
         assert server.metric("draftwood:engine_restarts_total") == 1
-        assert in_mid_stream(server, cut) == expected["long"]
+        assert in_mid_stream(server, partial(cut, net)) == expected["long"]
         stop(server)
     wait_until(lambda: not any(host.processes("StageActor") for host in net.hosts))
+
+
+@pytest.mark.parametrize("net", [20], indirect=True)
+def test_a_more_patient_ray_keeps_its_host_through_a_cut(net, engine_flags, expected):
+    with serve(*engine_flags, "-pp", 2, "--ray-address", net.address) as server:
+        assert in_mid_stream(server, partial(cut, net)) == expected["long"]
+        assert server.metric("draftwood:engine_restarts_total") == 0
+        stop(server)
