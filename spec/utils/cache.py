@@ -90,7 +90,7 @@ def checksum(label: str, parts: Sequence[Buffer], file: BinaryIO | None = None) 
 
     offsets = list(accumulate(map(len, pieces), initial=0))
     if offsets[-1] > 2 * PIECE_BYTES:
-        jobs = list(map(partial(pool_of(os.getpid()).submit, digest), pieces, offsets))
+        jobs = [pool_of(os.getpid()).submit(digest, *place) for place in zip(pieces, offsets, strict=False)]
         wait(jobs)  # even if one fails, since the others write to the parts
         digests = [job.result() for job in jobs]
     else:
