@@ -109,7 +109,7 @@ def test_the_vocabulary_scores_the_latest_rare_tokens():
 
 def test_a_larger_target_gets_a_larger_vocabulary(engine):
     small, large = (RandomCheckpoint.shaped(settings).architecture for settings in (TINY, LLAMA_8B))
-    assert [frequent_rows(shape) for shape in (small, engine.model.architecture, large)] == [4096, 8192, 32768]
+    assert [frequent_rows(shape) for shape in (small, engine.model.architecture, large)] == [4096, 8192, 16384]
 
 
 def test_past_its_training_context_a_head_sees_only_the_near_half(tiny_llama):

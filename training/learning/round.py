@@ -27,8 +27,6 @@ from draftwood.training.start.student import Statistics, Student
 from draftwood.verify_kernels.cpu.machine import usable_cores
 
 RECIPE = Recipe(batch_tokens=512, batch_rows=3072)  # small steps bound the memory that the learner takes
-# A trained draft soon gets narrow traffic right several tokens deep, so training those depths pays best.
-DEEP_RECIPE = replace(RECIPE, unroll=(3, 4, 5), depth_share=0.7, depth_weight=0.85)
 # What a draft gains from little traffic grows with the number of steps, so it gets more passes and smaller steps.
 SMALL_ROUND_TOKENS, SMALL_ROUND_EPOCHS = 32_000, 2  # up to that many times the recipe's passes
 WANTED_STEPS, LEAST_BATCH_TOKENS = 64, 128  # twice the steps gain little, and double the loss on general chat
@@ -129,8 +127,9 @@ class Round:
         tokens = min(tokens, MOST_TOKENS)
         entries = self._draw(self.train, tokens) + self._draw(self.general, GENERAL_SHARE * tokens)
         batch_tokens = min(max(answer_tokens(entries) // WANTED_STEPS, LEAST_BATCH_TOKENS), RECIPE.batch_tokens)
-        recipe = DEEP_RECIPE if self.serving else RECIPE
-        recipe = replace(recipe, epochs=1, batch_tokens=batch_tokens)  # `entries` holds all the passes
+        recipe = replace(RECIPE, epochs=1, batch_tokens=batch_tokens)  # `entries` holds all the passes
+        if self.serving:  # it soon gets narrow traffic right several tokens deep, so training those depths pays best
+            recipe = replace(recipe, unroll=(3, 4, 5), depth_share=0.7, depth_weight=0.85)
         distinct = [*self.train, *self.general]
         data = Statistics.of(random.Random(0).sample(distinct, len(distinct)), self.target, recipe)
         student = Student(self.target, base, recipe, data, self.device, lora=bool(self.serving))
